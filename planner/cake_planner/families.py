@@ -23,6 +23,7 @@ FAMILIES = (
     "olmo3",
     "exaone4",
     "granite",
+    "granitemoe",
     "cohere",
     "smollm3",
     "glm4",
@@ -37,6 +38,12 @@ WRAPPERS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "
 
 _TIED_BY_DEFAULT = {"gemma2", "gemma3_text", "cohere", "smollm3", "starcoder2"}
 _NOT_TEXT = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+_GRANITE_MOE_NAMES = {
+    "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+    "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+    "block_sparse_moe.router.layer.": "block_sparse_moe.router.",
+}
+"""The names in its checkpoints, and transformers' own."""
 
 
 def unsupported(problem: str) -> CakeError:
@@ -66,6 +73,8 @@ def canonical_name(tensor_name: str) -> str | None:
     """A tensor's name in the text model alone. None for vision and multi-token prediction."""
     if _NOT_TEXT.match(tensor_name):
         return None
+    for stored, own in _GRANITE_MOE_NAMES.items():
+        tensor_name = tensor_name.replace(stored, own)
     return re.sub(r"^(model\.)?language_model\.", r"\1", tensor_name)
 
 

@@ -78,6 +78,13 @@ LINEAR_ATTENTION = {
     "linear_value_head_dim": 8,
 }
 GEMMA = {**WINDOWS, "head_dim": 32, "query_pre_attn_scalar": 8, "final_logit_softcapping": 3.0}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+    "tie_word_embeddings": True,
+}
 STOCK_CONFIGS = {
     "cohere": {"use_qk_norm": True, "logit_scale": 0.7},
     "deepseek_v3": {
@@ -113,13 +120,8 @@ STOCK_CONFIGS = {
         "swiglu_limit": 1.0,
         "rope_parameters": YARN_ROPE,
     },
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.4,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 2.0,
-        "tie_word_embeddings": True,
-    },
+    "granite": GRANITE,
+    "granitemoe": {**GRANITE, "num_local_experts": 5, "num_experts_per_tok": 3},
     "mixtral": {"num_local_experts": 4, "sliding_window": 21, "output_router_logits": True},
     "olmo2": {},
     "olmo3": {

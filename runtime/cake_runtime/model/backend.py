@@ -10,6 +10,7 @@ from cake_planner.batching import BLOCK_TOKENS
 from cake_planner.layers import LayerRange
 from cake_runtime.model.attention import Attend, Cache, attend
 from cake_runtime.model.blueprint import EMBEDDING, HEAD, Blueprint
+from cake_runtime.model.experts import RunExperts
 from cake_runtime.model.formats import QuantizedWeights, keep_quantized
 from cake_runtime.model.matrix import MATRICES, Matrix
 from cake_runtime.model.recurrent import State
@@ -38,6 +39,10 @@ class Backend:
         """Of activations."""
         self.quantization = quantization
         self.attend: Attend = attend
+        self.run_experts: RunExperts | None = None
+        """The grouped product, for the experts of stock layers."""
+        self.lost_paths: dict[str, str] = {}
+        """Each fast path that this model could take but this device cannot, with the cause."""
 
     def load(self, part: str, weights: Weights) -> Any:
         """Loads the embedding, a layer, the final norm or the head, in the form `segment` takes."""
@@ -48,7 +53,9 @@ class Backend:
         return self.load_module(part, weights)
 
     def load_module(self, part: str, weights: Weights) -> Any:
-        return load_module(self.blueprint, weights, part, self.layer_matrix, self.place)
+        return load_module(
+            self.blueprint, weights, part, self.layer_matrix, self.place, self.run_experts
+        )
 
     def segment(
         self, parts: Mapping[str, Any], layers: LayerRange, blocks: int, slots: int

@@ -1,16 +1,38 @@
-"""A mixture's experts as one Matrix each, so that they load one at a time and can be quantised.
+"""A mixture's experts as matrices, so that they load one at a time and can be quantised.
 
-transformers stacks all experts in two parameters. Most checkpoints keep them apart.
+transformers stacks all experts in two parameters. Most checkpoints keep them apart. Plain torch
+multiplies one expert after another, and the fast backends run one grouped product on a stack.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cake_runtime.model.decoder import Activation, Mlp
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.weights import MatrixSource, Weights
+
+RunExperts = Callable[[Mlp, Tensor, Tensor, Tensor], Tensor]
+"""Takes the stack, and the arguments of `Experts.forward`."""
+
+_GPT_OSS_ALPHA = 1.702
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), Activation("silu")),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), Activation("gelu_tanh")),
+}
+
+
+def activation_of(config: Any) -> Activation | None:
+    """Of the model's MLPs and experts. None for one that no kernel has."""
+    if config.model_type == "gpt_oss":
+        return Activation("silu", alpha=_GPT_OSS_ALPHA, limit=config.swiglu_limit, up_offset=1)
+    gemma = config.model_type.startswith("gemma")
+    found = _ACTIVATIONS.get(config.hidden_activation if gemma else config.hidden_act)
+    if found and config.model_type == "starcoder2":
+        return Activation(found.function, gated=False)
+    return found
 
 
 def is_experts(path: str) -> bool:
@@ -30,14 +52,37 @@ def expert_tensors(stock: Any, name: str, weights: Weights) -> dict[str, tuple[i
     }
 
 
+def load_experts(
+    stock: Any, name: str, weights: Weights, matrix: Callable[[MatrixSource], Matrix]
+) -> Mlp:
+    """All experts in two matrices."""
+    activation = activation_of(stock.config)
+    assert activation is not None
+    up, down = _sources(stock, name, weights, gates_first=True)
+    width = down.columns
+    return Mlp(matrix(up), matrix(down), activation, width, stock.num_experts)
+
+
+class StackedExperts(nn.Module):
+    """Stands in for the experts of a stock layer."""
+
+    def __init__(self, mlp: Mlp, run: RunExperts) -> None:
+        super().__init__()
+        self._mlp, self._run = mlp, run
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        return self._run(self._mlp, hidden, chosen, shares)
+
+
 class Experts(nn.Module):
     def __init__(
         self, stock: Any, name: str, weights: Weights, matrix: Callable[[MatrixSource], Matrix]
     ) -> None:
         super().__init__()
         self._gate: Callable[[Tensor], Tensor] = stock._apply_gate
+        up, down = _sources(stock, name, weights, gates_first=False)
         self._experts = [
-            (matrix(gate_up), matrix(down)) for gate_up, down in _sources(stock, name, weights)
+            (matrix(up.expert(index)), matrix(down.expert(index))) for index in range(up.experts)
         ]
 
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -68,34 +113,46 @@ def _linears(name: str, index: int) -> list[str]:
 
 
 def _sources(
-    stock: Any, name: str, weights: Weights
-) -> Iterator[tuple[MatrixSource, MatrixSource]]:
-    for index in range(stock.num_experts):
-        if _stacked(stock, name, weights):
-            yield (
-                _slice(stock, f"{name}.gate_up_proj", index, weights),
-                _slice(stock, f"{name}.down_proj", index, weights),
-            )
-        else:
-            gate, up, down = _linears(name, index)
-            yield MatrixSource(weights, gate, up), MatrixSource(weights, down)
+    stock: Any, name: str, weights: Weights, gates_first: bool
+) -> tuple[MatrixSource, MatrixSource]:
+    """The stacks of gates and ups, and of downs. `gates_first` undoes gpt-oss's alternation."""
+    experts = range(stock.num_experts)
+    if _stacked(stock, name, weights):
+        ups = [f"{name}.gate_up_proj.{index}" for index in experts]
+        downs = [f"{name}.down_proj.{index}" for index in experts]
+        weights = _Unstacked(weights, stock.is_transposed, gates_first and stock.is_transposed)
+    else:
+        ups = [linear for index in experts for linear in _linears(name, index)[:2]]
+        downs = [_linears(name, index)[2] for index in experts]
+    return (
+        MatrixSource(weights, *ups, bias=stock.has_bias, experts=len(experts)),
+        MatrixSource(weights, *downs, bias=stock.has_bias, experts=len(experts)),
+    )
 
 
-def _slice(stock: Any, name: str, index: int, weights: Weights) -> MatrixSource:
-    """One expert of a stack, as a linear of its own."""
-    weight = weights.read(name, index, index + 1)[0]
-    tensors = {f"{name}.weight": weight.T if stock.is_transposed else weight}
-    if stock.has_bias:
-        tensors[f"{name}.bias"] = weights.read(f"{name}_bias", index, index + 1)[0]
-    return MatrixSource(_Held(tensors), name, bias=stock.has_bias)
+class _Unstacked:
+    """Shows expert N of a stacked tensor as the linear `STACK.N`."""
 
-
-class _Held:
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, weights: Weights, transposed: bool, alternating: bool) -> None:
+        self._weights, self._transposed, self._alternating = weights, transposed, alternating
+        self._held = "", torch.empty(0)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._tensors[name].shape) if name in self._tensors else None
+        stack, _, _ = name.rsplit(".", 2)
+        shape = self._weights.shape(stack)
+        return shape and (shape[:0:-1] if self._transposed else shape[1:])
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
-        return self._tensors[name][start:stop].contiguous()
+        if self._held[0] != name:
+            self._held = name, self._whole(name)
+        return self._held[1][start:stop]
+
+    def _whole(self, name: str) -> Tensor:
+        stack, index, role = name.rsplit(".", 2)
+        stored = stack if role == "weight" else f"{stack}_bias"
+        tensor = self._weights.read(stored, int(index), int(index) + 1)[0]
+        if self._transposed:
+            tensor = tensor.t()
+        if self._alternating and stack.endswith(".gate_up_proj"):
+            tensor = torch.cat([tensor[0::2], tensor[1::2]])
+        return tensor.contiguous()

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from cake_planner.formats import FP8_GROUP
 from cake_runtime.model.quantize import from_fp8, from_int4, int4_groups
-from cake_runtime.model.weights import MatrixSource
+from cake_runtime.model.weights import MatrixSource, slab_elements
 
 _EXPANDED_ELEMENTS = 1 << 24
 
@@ -26,7 +26,7 @@ class FloatMatrix(Matrix):
         super().__init__()
         self.bias = None if source.bias is None else source.bias.to(device, dtype)
         self.weight = torch.empty(source.rows, source.columns, device=device, dtype=dtype)
-        for rows, slab in source.slabs():
+        for rows, slab in source.slabs(slab_elements(device)):
             self.weight[rows] = slab
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -25,10 +25,13 @@ class Step:
     """Per chunk: first row, number of rows, first position, and its offset into `blocks`."""
     blocks: Tensor
     """The chunks' block tables, end to end."""
+    state_slots: Tensor | None = None
+    """Per chunk, where recurrent layers keep its request's state."""
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], device: torch.device) -> "Step":
-        columns = tokens, positions, slots, rows, spans, blocks = [array("i") for _ in range(6)]
+        columns = [array("i") for _ in range(6)]
+        tokens, positions, slots, rows, spans, blocks = columns
         for chunk in chunks:
             places = range(chunk.start, chunk.end)
             spans.extend((len(tokens), len(places), chunk.start, len(blocks)))
@@ -39,6 +42,7 @@ class Step:
             )
             rows.extend(range(len(tokens) - chunk.samples, len(tokens)))
             blocks.extend(chunk.blocks)
+        columns.append(array("i", (chunk.slot for chunk in chunks)))
         # One buffer, so that a GPU gets one transfer.
         packed = torch.frombuffer(sum(columns, array("i")), dtype=torch.int32)
         if device.type == "cuda":

@@ -14,7 +14,14 @@ from cake_planner.layers import LayerRange
 from cake_runtime.model import attention
 from cake_runtime.model.attention import Attend, Cache
 from cake_runtime.model.blueprint import EMBEDDING, NORM, Blueprint, layer_name
-from cake_runtime.model.experts import Experts, is_experts
+from cake_runtime.model.experts import (
+    Experts,
+    RunExperts,
+    StackedExperts,
+    activation_of,
+    is_experts,
+    load_experts,
+)
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.recurrent import RECURRENT, Recurrent, State
 from cake_runtime.model.step import Step
@@ -40,6 +47,7 @@ def load_module(
     name: str,
     matrix: Callable[[MatrixSource], Matrix],
     place: Callable[[Tensor, torch.dtype | None], Tensor],
+    run_experts: RunExperts | None = None,
 ) -> nn.Module:
     """A copy of the blueprint's module with its weights, and a Matrix for each large linear."""
     module = copy.deepcopy(blueprint.module(name), {id(blueprint.config): blueprint.config})
@@ -48,6 +56,9 @@ def load_module(
         if isinstance(child, nn.Linear) and not stored.endswith(KEPT_IN_FLOATS):
             source = MatrixSource(weights, stored, bias=child.bias is not None)
             module.set_submodule(path, matrix(source))
+        elif is_experts(path) and run_experts and activation_of(blueprint.config):
+            stack = load_experts(child, stored, weights, matrix)
+            module.set_submodule(path, StackedExperts(stack, run_experts))
         elif is_experts(path):
             module.set_submodule(path, Experts(child, stored, weights, matrix))
     rest = {

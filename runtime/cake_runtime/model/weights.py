@@ -1,6 +1,8 @@
 """Where tensors come from, read in slabs so that loading needs little more than the result."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Protocol
 
 import torch
@@ -21,36 +23,52 @@ class Weights(Protocol):
 
 
 class MatrixSource:
-    """The weights of one or more linear modules, stacked as one matrix."""
+    """The weights of one or more linear modules, stacked as one matrix.
 
-    def __init__(self, weights: Weights, *modules: str, bias: bool = False) -> None:
-        self.weights, self.modules = weights, modules
-        self._shapes = {name: weights.shape(f"{name}.weight") or (0, 0) for name in modules}
+    A stack of experts lists the modules of one expert after another.
+    """
+
+    def __init__(
+        self, weights: Weights, *modules: str, bias: bool = False, experts: int = 1
+    ) -> None:
+        self.weights, self.modules, self.experts = weights, modules, experts
+        shapes = [weights.shape(f"{name}.weight") or (0, 0) for name in modules]
+        self._first_rows = [0, *accumulate(shape[0] for shape in shapes)]
         self.name = modules[0]
-        self.rows = sum(shape[0] for shape in self._shapes.values())
-        self.columns = self._shapes[self.name][1]
+        self.rows, self.columns = self._first_rows[-1], shapes[0][1]
         self.bias = torch.cat([weights.read(f"{name}.bias") for name in modules]) if bias else None
 
-    def slabs(self) -> Iterator[tuple[slice, Tensor]]:
+    def expert(self, index: int) -> "MatrixSource":
+        each = len(self.modules) // self.experts
+        modules = self.modules[index * each :][:each]
+        return MatrixSource(self.weights, *modules, bias=self.bias is not None)
+
+    def slabs(self, elements: int = SLAB_ELEMENTS) -> Iterator[tuple[slice, Tensor]]:
         """Every slab starts at a multiple of SLAB_ROW_MULTIPLE rows."""
-        for rows, pieces in self._cuts():
+        for rows, pieces in self._cuts(elements):
             read = [self.weights.read(f"{name}.weight", a, b) for name, a, b in pieces]
-            yield rows, torch.cat(read)
+            yield rows, read[0] if len(read) == 1 else torch.cat(read)
 
     def coded(self, kind: str, device: torch.device) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
         """The slabs, quantised."""
-        for rows, slab in self.slabs():
+        for rows, slab in self.slabs(slab_elements(device)):
             yield rows, QUANTIZERS[kind](slab.to(device))
 
-    def _cuts(self) -> Iterator[tuple[slice, list[tuple[str, int, int]]]]:
+    def _cuts(self, elements: int) -> Iterator[tuple[slice, list[tuple[str, int, int]]]]:
         """The rows of each slab, and the modules and rows that they come from."""
-        height = max(1, SLAB_ELEMENTS // self.columns // SLAB_ROW_MULTIPLE) * SLAB_ROW_MULTIPLE
+        height = max(1, elements // self.columns // SLAB_ROW_MULTIPLE) * SLAB_ROW_MULTIPLE
         for start in range(0, self.rows, height):
             stop = min(start + height, self.rows)
             yield slice(start, stop), list(self._pieces(start, stop))
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[str, int, int]]:
-        for name, (rows, *_) in self._shapes.items():
-            if start < rows and stop > 0:
-                yield name, max(start, 0), min(stop, rows)
-            start, stop = start - rows, stop - rows
+        index = bisect_right(self._first_rows, start) - 1
+        while (first := self._first_rows[index]) < stop:
+            end = min(stop, self._first_rows[index + 1])
+            yield self.modules[index], max(start - first, 0), end - first
+            index += 1
+
+
+def slab_elements(device: torch.device) -> int:
+    """A slab stays within a CPU's cache. A card would spend its time on launches at that size."""
+    return SLAB_ELEMENTS if device.type == "cpu" else 8 * SLAB_ELEMENTS

@@ -22,6 +22,7 @@ from cake_runtime.model.cpu.backend import cpu_backend
 from cake_runtime.model.cuda import probe
 from cake_runtime.model.cuda.backend import TOLERANCES
 from cake_runtime.model.cuda.paths import FastPath
+from cake_runtime.model.experts import is_experts
 from cake_runtime.model.matrix import Int4Matrix
 from cake_runtime.model.quantize import to_int8
 from cake_runtime.worker.runner import ModelRunner
@@ -29,7 +30,7 @@ from tests.runtime import tiny
 
 CPU = torch.device("cpu")
 PROMPTS = tiny.random_prompts(70, 5, 33)
-MIXTURES = ["deepseek_v3", "gpt_oss", "mixtral", "qwen3_5_moe_text", "qwen3_moe"]
+MIXTURES = ["deepseek_v3", "gpt_oss", "granitemoe", "mixtral", "qwen3_5_moe_text", "qwen3_moe"]
 VISION = {
     **dict.fromkeys(("depth", "num_hidden_layers"), 1),
     **dict.fromkeys(("num_heads", "num_attention_heads"), 2),
@@ -174,7 +175,8 @@ def test_experts_are_quantised_like_any_matrix(saved, name):
             rows.copy_((codes * scales[:, None]).view(rows.shape))
     assert_equal(stages_from(folder, False, "int8"), tiny.reference_logits(model, PROMPTS))
     layer = stages_from(folder, True, "int4")[2][0]._parts["model.layers.3"]
-    assert {type(matrix) for pair in layer.mlp.experts._experts for matrix in pair} == {Int4Matrix}
+    [experts] = (module for path, module in layer.named_modules() if is_experts(path))
+    assert {type(matrix) for pair in experts._experts for matrix in pair} == {Int4Matrix}
     assert not any("experts" in path for path, _ in layer.named_parameters())
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from cake_runtime.model.formats.linears import StoredLinear
 from cake_runtime.model.formats.weights import QuantizedWeights
 from cake_runtime.model.matrix import Matrix
-from cake_runtime.model.weights import MatrixSource
+from cake_runtime.model.weights import MatrixSource, slab_elements
 
 Build = Callable[[MatrixSource, str], Matrix]
 
@@ -22,44 +22,58 @@ def keep_quantized(source: MatrixSource, build: Build, device: torch.device) -> 
     }
     if not linears:
         return build(source, "none")
-    first, *others = linears.values()
-    if len(linears) < len(source.modules) or not all(_same_order(first, o) for o in others):
-        sources = (MatrixSource(weights, name, bias=bias) for name in source.modules)
-        return _SideBySide([keep_quantized(own, build, device) for own in sources])
-    matrix = build(_StoredSource(weights, linears, bias), first.kind)
-    return matrix if first.order is None else _Reordered(matrix, first.order.int().to(device))
+    experts = [source.expert(index) for index in range(source.experts)]
+    if len(linears) < len(source.modules) or not all(
+        _same_order(linears[expert.name], linears[name])
+        for expert in experts
+        for name in expert.modules
+    ):
+        apart = (MatrixSource(weights, name, bias=bias) for name in source.modules)
+        sources = experts if len(experts) > 1 else apart
+        return SideBySide([keep_quantized(own, build, device) for own in sources])
+    stored = _StoredSource(weights, linears, bias, source.experts)
+    orders, kind = [linears[expert.name].order for expert in experts], linears[source.name].kind
+    matrix = build(stored, kind)
+    if all(order is None for order in orders):
+        return matrix
+    filled = [torch.arange(source.columns) if order is None else order for order in orders]
+    return Reordered(matrix, torch.stack(filled).int().to(device))
+
+
+class Reordered(Matrix):
+    """Act-order: column i of expert e multiplies the input `orders[e, i]`."""
+
+    def __init__(self, matrix: Matrix, orders: Tensor) -> None:
+        super().__init__()
+        self.matrix, self.orders = matrix, orders
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.matrix(inputs.index_select(-1, self.orders[0]))
+        return outputs
+
+
+class SideBySide(Matrix):
+    """Linears that are not stored alike. Of a stack, it holds one matrix for each expert."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        super().__init__()
+        self.matrices = matrices
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.cat([matrix(inputs) for matrix in self.matrices], -1)
 
 
 class _StoredSource(MatrixSource):
     def __init__(
-        self, weights: QuantizedWeights, linears: dict[str, StoredLinear], bias: bool
+        self, weights: QuantizedWeights, linears: dict[str, StoredLinear], bias: bool, experts: int
     ) -> None:
-        super().__init__(weights, *linears, bias=bias)
+        super().__init__(weights, *linears, bias=bias, experts=experts)
         self._linears = linears
 
     def coded(self, kind: str, device: torch.device) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
-        for rows, pieces in self._cuts():
+        for rows, pieces in self._cuts(slab_elements(device)):
             coded = [self._linears[name].coded(start, stop) for name, start, stop in pieces]
             yield rows, tuple(torch.cat(field).to(device) for field in zip(*coded, strict=True))
-
-
-class _Reordered(Matrix):
-    def __init__(self, matrix: Matrix, order: Tensor) -> None:
-        super().__init__()
-        self._matrix, self._order = matrix, order
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self._matrix(inputs.index_select(-1, self._order))
-        return outputs
-
-
-class _SideBySide(Matrix):
-    def __init__(self, matrices: Sequence[Matrix]) -> None:
-        super().__init__()
-        self._matrices = matrices
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.cat([matrix(inputs) for matrix in self._matrices], -1)
 
 
 def _same_order(one: StoredLinear, other: StoredLinear) -> bool:

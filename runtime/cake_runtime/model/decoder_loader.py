@@ -1,0 +1,191 @@
+"""Reads a family's options off its stock modules, and loads its layers as `decoder` describes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cake_planner.layers import LayerRange
+from cake_runtime.model.backend import Backend
+from cake_runtime.model.blueprint import EMBEDDING, NORM, Blueprint, layer_name
+from cake_runtime.model.decoder import (
+    Attention,
+    Decoder,
+    DecoderLayer,
+    Embedding,
+    Head,
+    Mlp,
+    Norm,
+    Rope,
+    Router,
+)
+from cake_runtime.model.experts import activation_of, is_experts, load_experts
+from cake_runtime.model.matrix import Matrix
+from cake_runtime.model.weights import MatrixSource, Weights
+
+# A layer's norms before and after the attention, and before and after the MLP.
+_IN, _POST = "input_layernorm", "post_attention_layernorm"
+_BEFORE = _IN, None, _POST, None
+_AFTER = None, _POST, None, "post_feedforward_layernorm"
+_AROUND = _IN, _POST, "pre_feedforward_layernorm", "post_feedforward_layernorm"
+_NORMS: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(("llama", "mistral", "mixtral", "phi3", "smollm3", "starcoder2"), _BEFORE),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "granite", "granitemoe", "gpt_oss"), _BEFORE),
+    **dict.fromkeys(("olmo2", "olmo3", "exaone4"), _AFTER),
+    **dict.fromkeys(("gemma2", "gemma3_text"), _AROUND),
+    "glm4": (_IN, "post_self_attn_layernorm", _POST, "post_mlp_layernorm"),
+    "cohere": (_IN, None, None, None),
+}
+_MODEL_WIDE_WINDOW = {"mistral", "mixtral", "phi3", "starcoder2"}
+_INTERLEAVED_ROPE = {"cohere", "glm4"}
+_FIXED_ROPES = {"default", "linear", "llama3", "yarn", "longrope"}
+"""LongRoPE is fixed within its original context, and the planner allows no more."""
+
+
+def fits_decoder(blueprint: Blueprint) -> bool:
+    """Whether `decoder` can describe this model. Any other keeps its stock layers."""
+    config = blueprint.config
+    if config.model_type not in _NORMS or activation_of(config) is None:
+        return False
+    kinds = blueprint.skeleton.model.rotary_emb.rope_type
+    return _FIXED_ROPES.issuperset(kinds.values() if isinstance(kinds, dict) else [kinds])
+
+
+def load_decoder_part(backend: Backend, part: str, weights: Weights) -> DecoderLayer | Norm:
+    """Loads a layer, or the final norm."""
+    loader = _Loader(backend, part, weights)
+    return loader.norm_of(loader.stock, f"{part}.") if part == NORM else loader.layer()
+
+
+def decoder_of(blueprint: Blueprint, parts: Mapping[str, Any], layers: LayerRange) -> Decoder:
+    config, embedding, head = blueprint.config, None, None
+    granite = config.model_type.startswith("granite")
+    if layers.first == 0:
+        scale = getattr(blueprint.module(EMBEDDING), "scalar_embed_scale", 1)
+        embedding = Embedding(parts[EMBEDDING], config.embedding_multiplier if granite else scale)
+    if layers.last == blueprint.layer_count - 1:
+        scale = getattr(blueprint.skeleton, "logit_scale", 1)
+        head = Head(
+            norm=parts[NORM],
+            matrix=parts[blueprint.head_name],
+            scale=1 / config.logits_scaling if granite else scale,
+            soft_cap=config.final_logit_softcapping if _is_gemma(config) else None,
+        )
+    return Decoder(embedding, [parts[layer_name(index)] for index in layers.indices], head)
+
+
+class _Loader:
+    def __init__(self, backend: Backend, part: str, weights: Weights) -> None:
+        self._backend, self._part, self._weights = backend, part, weights
+        self._blueprint, self._config = backend.blueprint, backend.blueprint.config
+        self.stock: Any = backend.blueprint.module(part)
+        self._modules = dict(self.stock.named_modules())
+
+    def layer(self) -> DecoderLayer:
+        norms = [self._norm(path) for path in _NORMS[self._config.model_type]]
+        experts = next(filter(is_experts, self._modules), None)
+        return DecoderLayer(
+            attention_norm=norms[0],
+            attention=self._attention(),
+            attention_output_norm=norms[1],
+            mlp_norm=norms[2],
+            router=self._router(experts.removesuffix(".experts")) if experts else None,
+            mlp=self._experts(experts) if experts else self._mlp(),
+            mlp_output_norm=norms[3],
+            residual_scale=getattr(self.stock, "residual_multiplier", 1),
+            parallel=self._config.model_type == "cohere",
+        )
+
+    def norm_of(self, stock: Any, prefix: str, size: int | None = None) -> Norm:
+        """Heads that share a weight each get a copy, up to `size` numbers."""
+        weight = self._vector(f"{prefix}weight") + _is_gemma(self._config)
+        return Norm(
+            weight=weight.repeat((size or len(weight)) // len(weight)),
+            bias=None if getattr(stock, "bias", None) is None else self._vector(f"{prefix}bias"),
+            width=stock.weight.shape[-1],
+            epsilon=stock.eps if hasattr(stock, "eps") else stock.variance_epsilon,
+            centered=type(stock).__name__.endswith("LayerNorm"),
+        )
+
+    def _attention(self) -> Attention:
+        stock, config, blueprint = self.stock.self_attn, self._config, self._blueprint
+        heads, kv_heads, dim = config.num_attention_heads, blueprint.kv_heads, blueprint.head_dim
+        owner = config if config.model_type in _MODEL_WIDE_WINDOW else stock
+        windowed = getattr(stock, "is_sliding", True)
+        return Attention(
+            qkv=self._linears("self_attn", "qkv_proj", "q_proj", "k_proj", "v_proj"),
+            output=self._linears("self_attn", "o_proj"),
+            query_norm=self._norm("self_attn.q_norm", heads * dim),
+            key_norm=self._norm("self_attn.k_norm", kv_heads * dim),
+            rope=self._rope(stock),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=dim,
+            scale=stock.scaling,
+            window=getattr(owner, "sliding_window", None) if windowed else None,
+            # Gemma 3 has the setting too, but transformers does not apply it.
+            soft_cap=stock.attn_logit_softcapping if config.model_type == "gemma2" else None,
+            sinks=self._vector(self._name("self_attn.sinks")) if hasattr(stock, "sinks") else None,
+        )
+
+    def _rope(self, attention: Any) -> Rope | None:
+        family = self._config.model_type
+        hybrid = family == "exaone4" and attention.sliding_window is not None
+        if not (attention.is_sliding if hybrid else getattr(attention, "use_rope", True)):
+            return None
+        rotary = self._blueprint.rotary()
+        by_kind = isinstance(rotary.rope_type, dict)
+        kind = f"{self._config.layer_types[attention.layer_idx]}_" if by_kind else ""
+        return Rope(
+            frequencies=self._backend.place(getattr(rotary, f"{kind}inv_freq"), torch.float32),
+            gain=float(getattr(rotary, f"{kind}attention_scaling")),
+            interleaved=family in _INTERLEAVED_ROPE,
+        )
+
+    def _mlp(self) -> Mlp:
+        activation = activation_of(self._config)
+        assert activation is not None
+        return Mlp(
+            up=self._linears("mlp", "gate_up_proj", "gate_proj", "up_proj", "c_fc"),
+            down=self._linears("mlp", "down_proj", "c_proj"),
+            activation=activation,
+            width=self._config.intermediate_size,
+        )
+
+    def _experts(self, path: str) -> Mlp:
+        matrix = self._backend.layer_matrix
+        return load_experts(self._modules[path], self._name(path), self._weights, matrix)
+
+    def _router(self, mixture: str) -> Router:
+        path = f"{mixture}.gate" if f"{mixture}.gate" in self._modules else f"{mixture}.router"
+        stock = self._modules[path]
+        source = MatrixSource(self._weights, self._name(path), bias=_has_bias(stock))
+        renormalize = getattr(stock, "norm_topk_prob", True)
+        return Router(self._backend.matrix(source, "none"), stock.top_k, renormalize)
+
+    def _norm(self, path: str | None, size: int | None = None) -> Norm | None:
+        if path not in self._modules:
+            return None
+        return self.norm_of(self._modules[path], f"{self._part}.{path}.", size)
+
+    def _linears(self, owner: str, *names: str) -> Matrix:
+        """Those of these linears that the family has, as one matrix."""
+        paths = [path for name in names if (path := f"{owner}.{name}") in self._modules]
+        bias = _has_bias(self._modules[paths[0]])
+        source = MatrixSource(self._weights, *map(self._name, paths), bias=bias)
+        return self._backend.layer_matrix(source)
+
+    def _vector(self, name: str) -> Tensor:
+        return self._backend.place(self._weights.read(name).flatten(), torch.float32)
+
+    def _name(self, path: str) -> str:
+        return self._blueprint.stored_name(self._part, path, self._weights)
+
+
+def _has_bias(module: nn.Module) -> bool:
+    return getattr(module, "bias", None) is not None
+
+
+def _is_gemma(config: Any) -> bool:
+    return bool(config.model_type.startswith("gemma"))

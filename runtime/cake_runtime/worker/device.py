@@ -79,7 +79,7 @@ def loading_alone(waiting: Callable[[str], None]) -> Iterator[None]:
 
 
 def expand_segments() -> None:
-    """Thousands of small matrices would each leave a gap in the allocator's fixed segments."""
+    """Turns on the allocator's expandable segments. No worker does: some WSL2 hosts lack them."""
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # The variables are read once, before a worker may know its model.
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

@@ -26,6 +26,7 @@ from cake_runtime.link.messages import (
     Sampled,
 )
 from cake_runtime.link.tls import Credentials
+from cake_runtime.model.errors import is_out_of_memory
 from cake_runtime.telemetry.worker import Passage
 from cake_runtime.worker.checks import check_assignment, check_batch
 from cake_runtime.worker.meter import Meter, shares
@@ -190,11 +191,11 @@ def _failure(error: BaseException) -> Failed:
         return Failed(error.reason, str(error))
     if isinstance(error, BadFrame | OSError):
         return Failed("WorkerFailed", str(error))
-    text = str(error).partition("\n")[0]
-    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+    if is_out_of_memory(error):
         return Failed(
             "OutOfMemory",
             "the device ran out of memory; free some, or lower context or concurrency",
         )
     log.error("Unexpected fault", exc_info=error)
+    text = str(error).partition("\n")[0]
     return Failed("WorkerFailed", f"{type(error).__name__}: {text}")

@@ -26,13 +26,7 @@ from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.origin import Origin
 from cake_runtime.weights.source import CheckpointWeights
 from cake_runtime.weights.supplied import cached_as, checkpoint_of
-from cake_runtime.worker.device import (
-    choose_device,
-    describe,
-    enter_device,
-    expand_segments,
-    loading_alone,
-)
+from cake_runtime.worker.device import choose_device, describe, enter_device, loading_alone
 from cake_runtime.worker.lanes import Lanes, SideLanes
 from cake_runtime.worker.watchdog import Watchdog
 from cake_telemetry.sdk import exit_now
@@ -84,7 +78,6 @@ class _Model:
 
     def __init__(self, checkpoint: Checkpoint, weights: CheckpointWeights) -> None:
         self.config = text_config(checkpoint.config)
-        self.has_experts = any(".experts." in name for name in checkpoint.tensors)
         self.weights = weights
         self.tensors = open_weights(weights, self.config)
 
@@ -148,8 +141,6 @@ class ModelRunner:
             with loading_alone(partial(progress, 0)):
                 if self._stage:
                     self._stage.release()
-                if model.has_experts and self._device.type == "cuda":
-                    expand_segments()
                 progress(0, "preparing kernels")
                 backend = choose_backend(
                     model.blueprint, self._device, getattr(torch, dtype), quantization, assign.eager

@@ -1,0 +1,74 @@
+"""The batches that a stage is given."""
+
+from cake_planner.batching import MAX_BATCH_SAMPLES, blocks_for
+from cake_runtime.batch import Chunk, Sampling, Steering
+
+CONTEXT = 4096
+STREAMS = 32
+LONGEST_PREFILL = 2048
+
+# Triton compiles a kernel anew for an integer that is 1 or a multiple of 16, and for a pointer's
+# alignment. So these lie on, and beside, the powers of two.
+_ROWS = (1, 2, 3, 4, 5, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 128, 129, 200, 256, 257)
+_LONG_ROWS = (400, 512, 513, 777, 1024, 1025, 1500, LONGEST_PREFILL)
+
+
+def sampling_settings(vocabulary):
+    """By name, a chunk's `sampling` and `steering`."""
+    seen, bias = list(range(500)), {3: -1.0, 9: 2.0}
+    mask = b"\x55" * (4 * -(-vocabulary // 32))
+    return {
+        "greedy": (None, None),
+        "temperature": (Sampling(0.8), None),
+        "top_p": (Sampling(0.8, top_p=0.9), None),
+        "top_k": (Sampling(0.8, top_k=40), None),
+        "a large top_k": (Sampling(0.8, top_k=5000), None),
+        "min_p": (Sampling(0.8, min_p=0.05), None),
+        "a penalty": (None, Steering(repetition_penalty=1.2, seen=seen)),
+        "a bias": (None, Steering(bias=bias)),
+        "a mask": (None, Steering(mask=mask)),
+        "a log-probability": (None, Steering(top_logprobs=0)),
+        "top log-probabilities": (None, Steering(top_logprobs=20)),
+        "every setting": (Sampling(0.8, 0.9, 40, 0.05), Steering(1.2, seen, bias, mask, 5)),
+    }
+
+
+def decoding_steps(vocabulary):
+    """By their number of streams and their settings."""
+    settings = sampling_settings(vocabulary)
+    steps = {
+        (streams, name): [_chunk(stream, 1, 1, *how) for stream in range(streams)]
+        for name, how in settings.items()
+        for streams in (1, STREAMS)
+    }
+    kinds = list(settings.values())
+    steps[STREAMS, "mixed settings"] = [
+        _chunk(stream, 1, 1, *kinds[stream % len(kinds)]) for stream in range(STREAMS)
+    ]
+    return steps
+
+
+def other_batches(vocabulary):
+    """By name: prompts, drafts, and decoding steps of other sizes."""
+    how = sampling_settings(vocabulary)["every setting"]
+    batches = {}
+    for rows in (*_ROWS, *_LONG_ROWS):
+        batches[f"a prompt of {rows}"] = [_chunk(0, rows, 1, start=0)]
+        batches[f"a prompt's last {rows}"] = [_chunk(0, rows, 1, *how, start=CONTEXT - rows)]
+    for rows in (7, 128, 500):
+        batches[f"a prompt's middle {rows}"] = [_chunk(0, rows, 0)]
+        decoding = [_chunk(stream, 1, 1) for stream in range(1, 12)]
+        batches[f"a prompt of {rows} beside decodes"] = [*decoding, _chunk(0, rows, 1, start=0)]
+    for streams in (2, 3, 7, 16, 17):
+        batches[f"{streams} streams"] = [_chunk(stream, 1, 1) for stream in range(streams)]
+    for streams, rows in (1, 6), (3, 4), (STREAMS, 5), (STREAMS, MAX_BATCH_SAMPLES // STREAMS):
+        drafts = [_chunk(stream, rows, rows, *how) for stream in range(streams)]
+        batches[f"{streams} streams of {rows} rows"] = drafts
+    return batches
+
+
+def _chunk(stream, rows, samples, sampling=None, steering=None, start=None):
+    start = 1000 + 37 * stream if start is None else start
+    first = stream * blocks_for(CONTEXT)
+    blocks = list(range(first, first + blocks_for(start + rows)))
+    return Chunk([1] * rows, start, blocks, samples, sampling, slot=stream, steering=steering)

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from tests.cuda_stub import budgets, stub
+
+# The stub has no cuDNN, so torch's own convolutions stand in. Attention through it stays a fault.
+torch.backends.cudnn.enabled = False
+
+
+@pytest.fixture(autouse=True)
+def _no_unexpected_faults():
+    """torch's own error names only a code, so this says what the stub refused."""
+    torch.cuda.set_device(stub.CARDS["sm_90"])
+    yield
+    assert stub.take_faults() == []
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed"))
+    rows = sorted(tuple(row) for report in reports for _, row in report.user_properties)
+    if not rows:
+        return
+    table = [budgets.HEADINGS, *rows]
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    terminalreporter.section("a decoding step, for 1 and 32 streams")
+    for name, *cells in table:
+        terminalreporter.line("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]))

@@ -1,0 +1,50 @@
+"""The interpreter's tests on the card, and then at the sizes of real models and under a graph."""
+
+import torch
+
+from cake_runtime.model import recurrent
+from cake_runtime.model.cuda import recurrent as kernels
+from cake_runtime.model.cuda import recurrent_probe
+from cake_runtime.model.cuda.probe import deviation
+from cake_runtime.model.recurrent import Recurrent, State
+from tests.runtime.model.cuda import test_recurrent as cases
+from tests.runtime.model.cuda.test_recurrent import *  # noqa: F403
+
+REAL = 16, 32, 128, 128
+
+
+def test_mixed_batches_at_full_size(device, dtype):
+    decodes = dict.fromkeys(range(12), 1)
+    batches = [{3: 1100, 0: 70}, decodes, decodes | {5: 200}, decodes]
+    stock = cases.stock_layer(*REAL)
+    cases.compare_with_transformers(kernels.advance, stock, batches, device, dtype)
+
+
+def test_the_probe_at_full_size(device, dtype):
+    stock = cases.stock_layer(*REAL).to("meta")
+    found, wanted = (
+        recurrent_probe.outputs(advance, stock, device, dtype)
+        for advance in (kernels.advance, recurrent.advance)
+    )
+    assert deviation(found, wanted) < cases.TOLERANCES[dtype]
+
+
+def test_a_graph_follows_its_buffers(device, dtype):
+    stock = cases.stock_layer(*REAL).to(device, dtype)
+    layer, hidden = (
+        Recurrent(stock, kernels.advance),
+        cases.noise(8, cases.HIDDEN).to(device, dtype),
+    )
+    graphed, eager = State.of(stock, 3, device), State.of(stock, 3, device)
+    held = cases.padded(cases.step_of([(0, 0, 1)], device), 8)
+    cases.run(layer, graphed, held, hidden)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = cases.run(layer, graphed, held, hidden)
+    for spans in [(2, 0, 5), (0, 0, 1)], [(0, 1, 2), (1, 0, 2), (2, 5, 6)], [(1, 2, 3)]:
+        step = cases.step_of(spans, device)
+        held.spans.copy_(cases.padded(step, 8).spans)
+        held.state_slots.copy_(cases.padded(step, 8).state_slots)
+        graph.replay()
+        wanted = cases.run(layer, eager, step, hidden[: len(step.tokens)]).float()
+        assert deviation(output[: len(wanted)].float(), wanted) < cases.TOLERANCES[dtype]

@@ -1,12 +1,13 @@
 """Applies penalties, biases and masks to logits, and reads log-probabilities off them."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from cake_runtime.batch import NOT_FINITE, Chunk, Score, Steering
+from cake_runtime.model.pinned import upload
 
 _LEAST_LOGPROB = -9999.0
 """JSON has no infinity. This is what OpenAI sends in its place."""
@@ -14,44 +15,69 @@ _LEAST_LOGPROB = -9999.0
 
 def steer(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     """A float32 copy: with the repetition penalty, then the bias, then the mask."""
-    steered = logits.to(torch.float32, copy=True)
+    steered = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     rows = list(_steered_rows(chunks))
     seen = [(row, how.penalised(drafts), how) for row, how, drafts in rows if how.seen]
+    biased = [(row, how.bias) for row, how, _ in rows if how.bias]
+    masks = {row: how.mask for row, how, _ in rows if how.mask}
+    penalties = array("f", [1]) * len(logits)
+    for row, _, how in seen:
+        penalties[row] = how.repetition_penalty
+    seen_rows, seen_tokens, factors, bias_rows, bias_tokens, biases, mask_rows, packed = upload(
+        logits.device,
+        *_places((row, tokens) for row, tokens, _ in seen),
+        penalties,
+        *_places((row, list(bias)) for row, bias in biased),
+        array("f", [value for _, bias in biased for value in bias.values()]),
+        array("q", masks),
+        array("B", b"".join(masks.values())),
+    )
     if seen:
-        where = _places([(row, tokens) for row, tokens, _ in seen], steered)
-        penalties = torch.tensor([how.repetition_penalty for _, _, how in seen])
-        factor = penalties.repeat_interleave(torch.tensor([len(tokens) for _, tokens, _ in seen]))
-        values, factor = steered[where], factor.to(steered.device)
-        steered[where] = torch.where(values < 0, values * factor, values / factor)
-    if biased := [(row, how.bias) for row, how, _ in rows if how.bias]:
-        where = _places([(row, list(bias)) for row, bias in biased], steered)
-        steered[where] += steered.new_tensor([v for _, bias in biased for v in bias.values()])
-    if masks := {row: how.mask for row, how, _ in rows if how.mask}:
-        packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8)
-        packed = packed.to(steered.device).view(len(masks), -1, 1)
-        bits = packed >> torch.arange(8, dtype=torch.uint8, device=steered.device) & 1
+        values, factor = steered[seen_rows, seen_tokens], factors[seen_rows]
+        steered[seen_rows, seen_tokens] = torch.where(values < 0, values * factor, values / factor)
+    if biased:
+        steered[bias_rows, bias_tokens] += biases
+    if masks:
+        shifts = torch.arange(8, dtype=torch.uint8, device=steered.device)
+        bits = packed.view(len(masks), -1, 1) >> shifts & 1
         barred = bits.flatten(1)[:, : steered.shape[1]] == 0
-        steered[list(masks)] = steered[list(masks)].masked_fill_(barred, -torch.inf)
+        steered[mask_rows] = steered[mask_rows].masked_fill_(barred, -torch.inf)
     return steered
+
+
+class Logprobs:
+    """Of the rows that ask, computed on the logits' device."""
+
+    def __init__(self, logits: Tensor, chunks: Sequence[Chunk], tokens: Tensor) -> None:
+        self._counts = {
+            row: how.top_logprobs
+            for row, how, _ in _steered_rows(chunks)
+            if how.top_logprobs is not None
+        }
+        self.tensors: Sequence[Tensor] = ()
+        """The likeliest tokens, their log-probabilities, and those of the drawn tokens."""
+        if self._counts:
+            (rows,) = upload(logits.device, array("q", self._counts))
+            logprobs = logits.index_select(0, rows).log_softmax(1, dtype=torch.float32)
+            logprobs = logprobs.nan_to_num_(_LEAST_LOGPROB).clamp_min_(_LEAST_LOGPROB)
+            values, best = logprobs.topk(min(max(self._counts.values()), logits.shape[1]))
+            drawn = tokens.index_select(0, rows).clamp_min_(0)
+            self.tensors = best, values, logprobs.gather(1, drawn[:, None])
+
+    def scores(self, tokens: Sequence[int], tensors: Sequence[Tensor]) -> dict[int, Score]:
+        """By row, from `self.tensors` or a copy of them."""
+        lists = (tensor.tolist() for tensor in tensors)
+        return {
+            row: Score(own, list(zip(best, values, strict=True))[:count])
+            for (row, count), best, values, (own,) in zip(self._counts.items(), *lists, strict=True)
+            if tokens[row] != NOT_FINITE
+        }
 
 
 def score(logits: Tensor, chunks: Sequence[Chunk], tokens: Sequence[int]) -> dict[int, Score]:
     """By row, for the rows that ask."""
-    wanted = {
-        row: how.top_logprobs
-        for row, how, _ in _steered_rows(chunks)
-        if how.top_logprobs is not None and tokens[row] != NOT_FINITE
-    }
-    if not wanted:
-        return {}
-    logprobs = logits[list(wanted)].log_softmax(1, dtype=torch.float32)
-    logprobs = logprobs.nan_to_num_(_LEAST_LOGPROB).clamp_min_(_LEAST_LOGPROB)
-    own = logprobs[list(range(len(wanted))), [tokens[row] for row in wanted]].tolist()
-    values, best = (t.tolist() for t in logprobs.topk(min(max(wanted.values()), logits.shape[1])))
-    return {
-        row: Score(own[i], list(zip(best[i], values[i], strict=True))[:count])
-        for i, (row, count) in enumerate(wanted.items())
-    }
+    logprobs = Logprobs(logits, chunks, *upload(logits.device, array("q", tokens)))
+    return logprobs.scores(tokens, logprobs.tensors)
 
 
 def _steered_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Steering, list[int]]]:
@@ -65,9 +91,9 @@ def _steered_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Steering, list
         first += chunk.samples
 
 
-def _places(tokens_by_row: Sequence[tuple[int, list[int]]], logits: Tensor) -> tuple[Tensor, ...]:
+def _places(tokens_by_row: Iterable[tuple[int, list[int]]]) -> tuple["array[int]", "array[int]"]:
     rows, columns = array("q"), array("q")
     for row, tokens in tokens_by_row:
         rows += array("q", [row]) * len(tokens)
         columns.fromlist(tokens)
-    return torch.frombuffer(rows + columns, dtype=torch.int64).to(logits.device).chunk(2)
+    return rows, columns

@@ -8,18 +8,33 @@ from transformers import (
 )
 
 from cake_runtime.batch import NOT_FINITE, Chunk, Sampling, Steering
-from cake_runtime.model.sampling import sample
-from cake_runtime.model.steering import steer
+from cake_runtime.model import sampling
+from cake_runtime.model.sampling import queue_sample, sample
+from cake_runtime.model.steering import score, steer
 
 DRAWS = 6000
+RELEASED = [
+    (Sampling(0.8, seed=1), [344, 116, 538, 369, 573, 393]),
+    (Sampling(1.0, top_p=0.95, seed=2), [300, 37, 393, 557, 59, 94]),
+    (Sampling(0.5, top_p=0.6, seed=3), [337, 393, 393, 393, 393, 337]),
+    (Sampling(1.2, top_k=40, top_p=0.9, seed=4), [573, 553, 62, 414, 393, 89]),
+    (Sampling(2.0, top_k=300, seed=5), [51, 43, 275, 352, 59, 529]),
+    (Sampling(1.0, min_p=0.05, seed=6), [452, 419, 573, 393, 595, 23]),
+]
+"""What release 0.1.0 drew from `logits_of(1)` at its first positions."""
+
+
+@pytest.fixture(autouse=True, params=["as on a CPU", "as on a card"])
+def path(request, monkeypatch):
+    monkeypatch.setattr(sampling, "_may_look", lambda _: request.param == "as on a CPU")
 
 
 def logits_of(spread):
     return torch.randn(1, 600, generator=torch.Generator().manual_seed(0)) * spread
 
 
-def at(position, sampling, samples=1):
-    return Chunk([0] * samples, position, [], samples, sampling)
+def at(position, how, samples=1):
+    return Chunk([0] * samples, position, [], samples, how)
 
 
 @pytest.mark.parametrize(
@@ -92,3 +107,40 @@ def test_ties_fall_alike_beside_a_row_that_needs_the_whole_vocabulary():
     logits = torch.randn(1, 20_000, generator=torch.Generator().manual_seed(0)).bfloat16()
     ours, flat = at(0, Sampling(1.0, top_k=50), 40), at(0, Sampling(2.0, top_p=0.99))
     assert sample(logits.expand(41, -1), [ours, flat])[:40] == sample(logits.expand(40, -1), [ours])
+
+
+def test_seeded_draws_are_those_of_the_release():
+    chunks = [at(0, how, len(tokens)) for how, tokens in RELEASED]
+    wanted = [token for _, tokens in RELEASED for token in tokens]
+    assert sample(logits_of(1).expand(len(wanted), -1), chunks) == wanted
+
+
+@pytest.mark.parametrize("counts", [(3, None, 0, 1), (0, None, 0, 0)], ids=str)
+def test_log_probabilities_are_those_before_steering(counts):
+    logits = logits_of(3) * torch.arange(1, 5)[:, None]
+    logits[3, 0] = torch.nan
+    steerings = [Steering(bias={7: 100.0}, top_logprobs=count) for count in counts]
+    chunks = [Chunk([0], 0, [], 1, steering=steering) for steering in steerings]
+    tokens = sample(logits, chunks)
+    assert tokens == [7, 7, 7, NOT_FINITE]
+    assert list(tokens.scores) == [0, 2]
+    assert score(logits, chunks, tokens) == tokens.scores
+    for row, found in tokens.scores.items():
+        logprobs = logits[row].log_softmax(0)
+        best = logprobs.argsort(descending=True)[: counts[row]].tolist()
+        assert found.logprob == logprobs[7]
+        assert found.top == [(token, logprobs[token]) for token in best]
+
+
+@pytest.mark.parametrize("steering", [None, Steering(1.5, [3], {1: 1.0}, top_logprobs=2)])
+def test_a_batch_inside_prompts_draws_nothing(steering):
+    assert sample(torch.empty(0, 600), [Chunk([0], 0, [], 0, steering=steering)]) == []
+
+
+def test_queueing_reads_no_logit(monkeypatch):
+    """A meta tensor has no numbers, so whatever would wait for a card raises here."""
+    monkeypatch.undo()
+    steering = Steering(1.5, [3], {1: 1.0}, bytes([255] * 75), top_logprobs=2)
+    chunks = [Chunk([0, 0], 0, [], 2, how, steering=steering) for how, _ in RELEASED]
+    logits = torch.empty(2 * len(chunks), 600, device="meta")
+    assert queue_sample(logits, chunks).tokens.shape == (len(logits),)

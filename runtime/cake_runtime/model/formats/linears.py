@@ -1,7 +1,5 @@
 """One quantised linear of a checkpoint, read as the codes and scales of `model.quantize`."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
@@ -10,8 +8,7 @@ from cake_planner.formats import FP8_GROUP, Format, PackedLinear
 from cake_runtime.model.quantize import GROUP, from_fp8, from_int4
 from cake_runtime.model.weights import Weights
 
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
-"""Where in an AWQ word each of its eight outputs lies."""
+_CPU = torch.device("cpu")
 
 
 class StoredLinear:
@@ -22,20 +19,32 @@ class StoredLinear:
     def __init__(self, weights: Weights, format: Format, packed: PackedLinear) -> None:
         self._weights, self._format, self._tensors = weights, format, packed.tensors
         self.rows, self.columns = packed.rows, packed.columns
+        self._held: dict[tuple[str, torch.device], Tensor] = {}
 
-    def coded(self, start: int, stop: int) -> tuple[Tensor, ...]:
-        """These rows, as the quantiser of this `kind` would give them."""
+    def coded(self, start: int, stop: int, device: torch.device = _CPU) -> tuple[Tensor, ...]:
+        """These rows, as the quantiser of this `kind` would give them, unpacked on the device."""
         raise NotImplementedError
 
     def floats(self, start: int, stop: int) -> Tensor:
         raise NotImplementedError
 
+    def release(self) -> None:
+        """Frees the stored tensors that `coded` holds from one slab of rows to the next."""
+        self._held.clear()
+
+    def _whole(self, role: str, device: torch.device) -> Tensor:
+        if (role, device) not in self._held:
+            self._held[role, device] = self._read(role).to(device)
+        return self._held[role, device]
+
     def _read(self, role: str) -> Tensor:
         return self._weights.read(self._tensors[role])
 
-    def _stored_groups(self, width: int) -> Tensor:
+    def _stored_groups(self, width: int, device: torch.device) -> Tensor:
         """For each of our groups of `width` inputs, the checkpoint's group that it lies in."""
-        return torch.arange(0, self.columns, width) // (self._format.group or self.columns)
+        return torch.arange(0, self.columns, width, device=device) // (
+            self._format.group or self.columns
+        )
 
 
 class Fp8Linear(StoredLinear):
@@ -43,19 +52,16 @@ class Fp8Linear(StoredLinear):
 
     kind = "fp8"
 
-    def coded(self, start: int, stop: int) -> tuple[Tensor, ...]:
+    def coded(self, start: int, stop: int, device: torch.device = _CPU) -> tuple[Tensor, ...]:
         codes = self._weights.read(self._tensors["codes"], start, stop).view(torch.uint8)
-        blocks = (torch.arange(start, stop) // self._format.block_rows) % len(self._scales)
-        return codes, self._scales[blocks][:, self._stored_groups(FP8_GROUP)]
+        scales = self._whole("scales", device)
+        # [blocks down, blocks across]. A tensor's one scale makes a single row, for all.
+        scales = scales if scales.dim() == 2 else scales.view(-1, 1)
+        blocks = (torch.arange(start, stop, device=device) // self._format.block_rows) % len(scales)
+        return codes.to(device), scales[blocks][:, self._stored_groups(FP8_GROUP, device)].float()
 
     def floats(self, start: int, stop: int) -> Tensor:
         return from_fp8(*self.coded(start, stop))
-
-    @cached_property
-    def _scales(self) -> Tensor:
-        """[blocks down, blocks across]. A tensor's one scale makes a single row, for all."""
-        scales = self._read("scales").float()
-        return scales if scales.dim() == 2 else scales.view(-1, 1)
 
 
 class Int4Linear(StoredLinear):
@@ -71,15 +77,16 @@ class Int4Linear(StoredLinear):
         if "groups" in packed.tensors:
             self.order = self._order_by_group()
 
-    def coded(self, start: int, stop: int) -> tuple[Tensor, ...]:
-        words, scales, zeros = self._stored
+    def coded(self, start: int, stop: int, device: torch.device = _CPU) -> tuple[Tensor, ...]:
+        # Read whole, because each row of ours is a column of theirs.
+        words, scales, zeros = (self._whole(role, device) for role in ("codes", "scales", "zeros"))
         if self._format.method == "gptq":
             codes = _nibbles(words[:, start:stop].T).flatten(1)
         else:
             codes = self._outputs(words, start, stop)
         if self.order is not None:
-            codes = codes[:, self.order]
-        groups = self._stored_groups(GROUP)
+            codes = codes[:, self.order.to(device)]
+        groups = self._stored_groups(GROUP, device)
         scales = scales[:, start:stop].T[:, groups].float()
         zeros = (self._outputs(zeros, start, stop)[:, groups] + self._format.zero_bias) & 15
         return codes.contiguous(), scales.half(), (-scales * zeros).half()
@@ -88,21 +95,16 @@ class Int4Linear(StoredLinear):
         weights = from_int4(*self.coded(start, stop))
         return weights if self.order is None else weights[:, self.order.argsort()]
 
-    @cached_property
-    def _stored(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Read whole, because each row of ours is a column of theirs."""
-        return self._read("codes"), self._read("scales"), self._read("zeros")
-
     def _outputs(self, words: Tensor, start: int, stop: int) -> Tensor:
         """Rows of the result, from words that are packed along the outputs."""
         nibbles = _nibbles(words[:, start // 8 : -(-stop // 8)])
-        if self._format.method == "awq":
-            nibbles = nibbles[..., _AWQ_NIBBLES]
+        if self._format.method == "awq":  # A word holds its even outputs, and then its odd ones.
+            nibbles = torch.stack(nibbles.chunk(2, -1), -1)
         return nibbles.flatten(1)[:, start % 8 :][:, : stop - start].T
 
     def _order_by_group(self) -> Tensor | None:
         """Act-order scatters a group's inputs. Sorted by group, they are neighbours again."""
-        stored, plain = self._read("groups").long(), self._stored_groups(1)
+        stored, plain = self._read("groups").long(), self._stored_groups(1, _CPU)
         if torch.equal(stored, plain):
             return None
         groups, order = stored.sort(stable=True)

@@ -72,8 +72,15 @@ class _StoredSource(MatrixSource):
 
     def coded(self, kind: str, device: torch.device) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
         for rows, pieces in self._cuts(slab_elements(device)):
-            coded = [self._linears[name].coded(start, stop) for name, start, stop in pieces]
-            yield rows, tuple(torch.cat(field).to(device) for field in zip(*coded, strict=True))
+            coded = [self._piece(name, start, stop, device) for name, start, stop in pieces]
+            yield rows, tuple(torch.cat(field) for field in zip(*coded, strict=True))
+
+    def _piece(self, name: str, start: int, stop: int, device: torch.device) -> tuple[Tensor, ...]:
+        linear = self._linears[name]
+        coded = linear.coded(start, stop, device)
+        if stop == linear.rows:  # Or a stack of experts would be held twice.
+            linear.release()
+        return coded
 
 
 def _same_order(one: StoredLinear, other: StoredLinear) -> bool:

@@ -120,11 +120,13 @@ def _rows(chunks):
 def _start_afresh(device):
     """A kernel that an earlier test loaded would hide that this model compiles it late."""
     torch.cuda.set_device(device)
+    gc.unfreeze()
     for found in gc.get_objects():
         if type(found) is JITFunction:
             found.device_caches.clear()
     torch._C._cuda_clearCublasWorkspaces()
     gc.collect()
+    gc.freeze()  # A load collects many times, and need not walk through transformers for each.
     torch.cuda.empty_cache()
     stub.take_peak(device)
 

@@ -12,6 +12,7 @@ HEADINGS = (
     "Replays",
     "Syncs",
     "Late compiles",
+    "Tensors MiB",
     "Peak MiB",
     "Planned MiB",
 )
@@ -43,6 +44,7 @@ def table_row(case, measurement):
         _span([counts.replays for counts in steps]),
         _span([counts.syncs for counts in steps]),
         str(sum(counts.module_loads for counts in batches)),
+        f"{fullest.tensor_bytes // MIB:,}",
         f"{fullest.peak_bytes // MIB:,}",
         f"{fullest.planned_bytes // MIB:,}",
     )

@@ -46,6 +46,9 @@ class Split:
     layers: LayerRange
     planned_bytes: int
     peak_bytes: int = 0
+    """What torch took from the card."""
+    tensor_bytes: int = 0
+    """The most that tensors held at once."""
     decoding: dict[tuple[int, str], stub.Counts] = field(default_factory=dict)
     others: dict[str, stub.Counts] = field(default_factory=dict)
 
@@ -78,7 +81,7 @@ def measure(case, splits=SPLITS):
         if split is not results[0]:
             # `hold` starts so too. What was held before was the last plan's to count.
             stage.release(keep=blueprint.part_names(split.layers))
-            stub.take_peak(device)
+            _take_peaks(device)
         stub.limit_memory(device, left_over + split.planned_bytes)
         stage.hold([split.layers], blocks, slots=batches.STREAMS)
         if stub.graphs_use_freed_tensors(device):
@@ -108,9 +111,15 @@ def _run_batches(stage, split):
     split.decoding = {key: run(chunks) for key, chunks in steps.items()}
     planned = {k: v for k, v in others.items() if _rows(v) <= memory.MAX_BATCH_TOKENS}
     split.others = {name: run(chunks) for name, chunks in planned.items()}
-    split.peak_bytes = stub.take_peak(stage.backend.device)
+    split.peak_bytes, split.tensor_bytes = _take_peaks(stage.backend.device)
     stub.limit_memory(stage.backend.device, 1 << 40)
     split.others |= {name: run(chunks) for name, chunks in others.items() if name not in planned}
+
+
+def _take_peaks(device):
+    peaks = stub.take_peak(device), torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peaks
 
 
 def _rows(chunks):
@@ -128,7 +137,7 @@ def _start_afresh(device):
     gc.collect()
     gc.freeze()  # A load collects many times, and need not walk through transformers for each.
     torch.cuda.empty_cache()
-    stub.take_peak(device)
+    _take_peaks(device)
 
 
 @contextmanager

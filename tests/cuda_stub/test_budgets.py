@@ -5,6 +5,7 @@ from tests.cuda_stub import budgets
 from tests.cuda_stub.measure import Case, measure
 from tests.cuda_stub.stub import CARDS
 
+# sm_90 goes first, because torch picks its kind of attention by the first card that it meets.
 CASES = [
     *(Case(family, card) for card in reversed(CARDS) for family in FAMILIES),
     *(

@@ -78,7 +78,7 @@ def test_a_second_replay(monkeypatch):
 def test_a_kernel_that_only_the_longest_prefill_compiles(in_a_step):
     longest = batches.LONGEST_PREFILL
     in_a_step(lambda chunks: len(chunks[0].tokens) == longest and _touch[1,](scratch()))
-    assert broken_budgets() == {"late compiles": [f"layers 1, a prompt of {longest}: 1"]}
+    assert broken_budgets() == {"late compiles": [f"layers 1-1, a prompt of {longest}: 1"]}
 
 
 def test_too_many_kernels(in_a_capture):

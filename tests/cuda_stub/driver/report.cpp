@@ -26,7 +26,9 @@ CUresult cuGetErrorString(CUresult, const char** text) {
 
 // build.sh sends here every other function that torch imports, lest it reach the real library.
 int stub_lacks(const char* name) {
-  return fault(cudaErrorNotSupported, std::string("a call that the stub lacks: ") + name);
+  faults += std::string("a call that the stub lacks: ") + name + "\n";
+  if (std::string(name).rfind("cuda", 0) == 0) fail(cudaErrorNotSupported);
+  return cudaErrorNotSupported;
 }
 
 Counts stub_take_counts() { return std::exchange(counts, {}); }

@@ -87,6 +87,7 @@ def test_mixed_batches_equal_transformers(advance, sizes, device, dtype, monkeyp
     compare_with_transformers(ADVANCES[advance], stock_layer(*sizes), batches, device, dtype)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter meets undefined rows.
 def test_padding_touches_no_state_and_no_real_row(device, dtype):
     stock = stock_layer(1, 2, 16, 8).to(device, dtype)
     layer, step = Recurrent(stock, kernels.advance), step_of([(1, 7, 8), (2, 3, 5)], device)

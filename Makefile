@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint chaos e2e bench bench-fleet gpu-check
+.PHONY: demo test lint chaos e2e bench bench-fleet cuda-stub gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,9 @@ bench-fleet: $(READY)
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.operator_scale
+
+cuda-stub: $(READY)
+	tests/cuda_stub/run.sh $(ARGS)
 
 gpu-check: $(READY)
 	$(BIN)/pytest tests/gpu; tests=$$?; $(BIN)/python -m benchmarks.gpu && exit $$tests

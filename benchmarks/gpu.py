@@ -1,23 +1,26 @@
-"""One stream on one GPU, with Llama-3-8B's shape and random weights. It needs no checkpoint.
+"""One GPU, with real models' shapes and random weights. It needs no checkpoint.
 
-Prints the share of the card's measured memory bandwidth that decoding reaches, and the ratio to
-transformers' `generate`. `--tiny` runs a toy model on the CPU, only to show that the script works.
+Prints the share of the card's measured memory bandwidth that one stream reaches, and the ratio to
+transformers' `generate`. `--tiny` runs toy models on the CPU, only to show that the script works.
 """
 
 import argparse
 import gc
 import logging
+import random
 import statistics
 import sys
 import time
+from dataclasses import dataclass
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from cake_planner.batching import MAX_BATCH_TOKENS, blocks_for
+from cake_planner.batching import blocks_for
+from cake_planner.formats import int4_bytes
 from cake_planner.layers import LayerRange
 from cake_runtime.batch import NOT_FINITE, Chunk
-from cake_runtime.model.blueprint import EMBEDDING, Blueprint
+from cake_runtime.model.blueprint import EMBEDDING, HEAD, Blueprint
 from cake_runtime.model.cuda.probe import RandomWeights
 from cake_runtime.model.stage import Stage, choose_backend
 
@@ -33,11 +36,57 @@ LLAMA_3_8B = {
     "rms_norm_eps": 1e-5,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
 }
+GEMMA_3_27B = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262208,
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "query_pre_attn_scalar": 168,
+    "sliding_window": 1024,
+    "max_position_embeddings": 131072,
+}
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+}
 TINY = {"vocab_size": 256, "hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 1}
-BANDWIDTH_TARGET = 0.75
 TRANSFORMERS_TARGET = 2.0
 ROUNDS = 3
+STREAMS = 32
 GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Row:
+    config: dict
+    quantization: str
+    goal: float | None
+    """For the share of the bandwidth limit."""
+
+
+ROWS = {
+    "dense": Row(LLAMA_3_8B, "none", 0.85),
+    "int4": Row(LLAMA_3_8B, "int4", 0.65),
+    "gemma": Row(GEMMA_3_27B, "none", 0.80),
+    "mixture": Row(QWEN3_30B_A3B, "none", 0.60),
+    "int8": Row(LLAMA_3_8B, "int8", None),
+    "mixture-int4": Row(QWEN3_30B_A3B, "int4", None),
+}
 
 
 def seconds(work, device):
@@ -60,44 +109,74 @@ def bandwidth(device, size):
     return max(size / best(source.sum), 2 * size / best(lambda: target.copy_(source)))
 
 
-def bytes_per_token(blueprint, dtype, context):
-    """Every weight but the embedding, of which a token reads one row, and the KV cache."""
-    parameters = blueprint.skeleton.named_parameters()
-    weights = sum(p.numel() for name, p in parameters if not name.startswith(EMBEDDING))
-    cached = 2 * blueprint.layer_count * blueprint.kv_heads * blueprint.head_dim * context
-    return (weights + cached) * dtype.itemsize
+def bytes_per_token(blueprint, dtype, context, quantization="none"):
+    """The head, the layers without the experts that a token leaves out, and the KV cache."""
+    total = 2 * blueprint.layer_count * blueprint.kv_heads * blueprint.head_dim * context
+    total *= dtype.itemsize
+    for name, weight in blueprint.skeleton.named_parameters(remove_duplicate=False):
+        count = 0 if name.startswith(EMBEDDING) else weight.numel()
+        if ".experts." in name:
+            count = count // len(weight) * blueprint.config.num_experts_per_tok
+        if quantization == "none" or not ("_proj" in name or name.startswith(HEAD)):
+            total += count * dtype.itemsize
+        else:
+            total += int4_bytes(count) if quantization == "int4" and "_proj" in name else count
+    return total
 
 
-def cake_rate(blueprint, device, dtype, quantization, prompt, tokens):
-    """Tokens per second after the first, through `Stage.run` as in a worker; and what ran."""
-    backend = choose_backend(blueprint, device, dtype, quantization, eager=False)
-    stage, layers = (
-        Stage(backend, RandomWeights(blueprint)),
-        LayerRange(0, blueprint.layer_count - 1),
+def fitted(config, dtype):
+    """With as many layers as the card holds in floats, which transformers needs."""
+    model = Blueprint(config).skeleton
+    layer = sum(weight.numel() for weight in model.model.layers[0].parameters())
+    spare = (
+        torch.cuda.mem_get_info()[0] - 2 * GIB - 3 * model.lm_head.weight.numel() * dtype.itemsize
     )
-    table = list(range(blocks_for(len(prompt) + tokens)))
-    stage.hold([layers], len(table))
+    room = int(spare / dtype.itemsize / (1.2 * layer))  # A fifth more, for the KV cache.
+    return config | {"num_hidden_layers": max(1, min(room, config["num_hidden_layers"]))}
 
-    def decode(last):
-        for position in range(len(prompt), len(prompt) + tokens):
-            chunk = Chunk(last, position, table[: blocks_for(position + 1)], samples=1)
-            last = stage.run(layers, [chunk], None)
-            if last == [NOT_FINITE]:
+
+def cake_rates(blueprint, device, dtype, quantization, prompt, tokens):
+    """Tokens per second through `Stage.run`, as in a worker: of a prompt, one stream and many."""
+    backend = choose_backend(blueprint, device, dtype, quantization, eager=False)
+    stage = Stage(backend, RandomWeights(blueprint, device))
+    layers, each = LayerRange(0, blueprint.layer_count - 1), blocks_for(prompt + tokens)
+    stage.hold([layers], STREAMS * each)
+    if backend.lost_paths:
+        sys.exit(f"FAILED: fast paths were lost: {backend.lost_paths}")
+    tables = [range(stream * each, (stream + 1) * each) for stream in range(STREAMS)]
+
+    def prefill(table):
+        text = random.Random(table[0]).choices(range(blueprint.config.vocab_size), k=prompt)
+        return stage.run(layers, [Chunk(text, 0, list(table[: blocks_for(prompt)]), 1)], None)[0]
+
+    def decode(last, count):
+        for position in range(prompt, prompt + count):
+            chunks = [
+                Chunk([token], position, list(table[: blocks_for(position + 1)]), samples=1)
+                for token, table in zip(last, tables, strict=False)
+            ]
+            last = stage.run(layers, chunks, None)
+            if NOT_FINITE in last:
                 sys.exit("The logits are not finite, so a kernel is wrong; run pytest tests/gpu.")
 
-    first = stage.run(layers, [Chunk(prompt, 0, table[: blocks_for(len(prompt))], 1)], None)
-    decode(first)
-    elapsed = statistics.median(seconds(lambda: decode(first), device) for _ in range(ROUNDS))
-    paths = ", ".join(sorted(path.value for path in getattr(backend, "paths", ())))
-    return tokens / elapsed, paths or "no CUDA fast path"
+    def rate(count, work):
+        work()
+        return count / statistics.median(seconds(work, device) for _ in range(ROUNDS))
+
+    firsts = [prefill(table) for table in tables]
+    return (
+        rate(prompt, lambda: prefill(tables[0])),
+        rate(tokens, lambda: decode(firsts[:1], tokens)),
+        rate(STREAMS * (tokens // 4), lambda: decode(firsts, tokens // 4)),
+    )
 
 
 def transformers_rate(config, device, dtype, prompt, tokens):
-    """Tokens per second after the first, with its default attention and cache."""
+    """Tokens per second after the first, with its default attention, experts and cache."""
     with device:
         model = AutoModelForCausalLM.from_config(Blueprint(config).config, dtype=dtype).eval()
     model.generation_config.eos_token_id = None
-    inputs = torch.tensor([prompt], device=device)
+    inputs = torch.ones(1, prompt, dtype=torch.long, device=device)
 
     def timed(count):
         options = {"attention_mask": torch.ones_like(inputs), "do_sample": False}
@@ -118,46 +197,58 @@ def verdict(value, target):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "rows", nargs="*", help=f"of {', '.join(ROWS)}; by default those with a goal"
+    )
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--quantized", action="store_true", help="also time int8 and int4")
+    parser.add_argument("--quantized", action="store_true", help="also the rows without a goal")
+    parser.add_argument("--no-peer", action="store_true", help="leave out transformers")
+    parser.add_argument(
+        "--no-http", action="store_true", help="for a host without the runtime extra"
+    )
     options = parser.parse_args(arguments)
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()}; choose from {', '.join(ROWS)}")
     if options.tiny:
-        config, device, dtype = LLAMA_3_8B | TINY, torch.device("cpu"), torch.float32
-        where, prompt, tokens, buffer = "the CPU", [1] * 8, 32, 1 << 20
+        device, dtype, where = torch.device("cpu"), torch.float32, "the CPU"
+        prompt, tokens, buffer = 8, 32, 1 << 20
     elif torch.cuda.is_available():
-        device, prompt, tokens, buffer = torch.device("cuda", 0), [1] * MAX_BATCH_TOKENS, 128, GIB
+        device, where = torch.device("cuda", 0), torch.cuda.get_device_name()
         dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-        # The embedding, the head and scratch take under 4 GiB, and a layer 0.41.
-        room = max(1, int((torch.cuda.mem_get_info()[0] / GIB - 4) / 0.41))
-        config = LLAMA_3_8B | {"num_hidden_layers": min(room, LLAMA_3_8B["num_hidden_layers"])}
-        where = torch.cuda.get_device_name()
+        prompt, tokens, buffer = 512, 128, GIB
     else:
         sys.exit(f"FAILED: this benchmark needs a GPU, and torch {torch.__version__} sees none")
 
-    blueprint = Blueprint(config)
-    print(f"{where}, torch {torch.__version__}, {dtype}, {blueprint.layer_count} of 32 layers")
-    print(f"{tokens} tokens after a prompt of {len(prompt)}; median of {ROUNDS} rounds")
-    speed = bandwidth(device, buffer)
-    limit = speed / bytes_per_token(blueprint, dtype, len(prompt) + tokens // 2)
-    print(f"bandwidth     {speed / 1e9:8.0f} GB/s, which allows {limit:.1f} tokens/s", flush=True)
-    rates = {}
-    for quantization in ("none", "int8", "int4") if options.quantized else ("none",):
+    speed, peers = bandwidth(device, buffer), {}
+    print(f"{where}, {speed / 1e9:.0f} GB/s, torch {torch.__version__}, {dtype}")
+    print(f"{tokens} tokens after a prompt of {prompt}; median of {ROUNDS} rounds")
+    for name in options.rows or [n for n, row in ROWS.items() if row.goal or options.quantized]:
         free_memory()
-        rate, paths = cake_rate(blueprint, device, dtype, quantization, prompt, tokens)
-        rates[quantization], name = rate, f"cake {quantization}".removesuffix(" none")
-        print(f"{name:14}{rate:8.1f} tokens/s ({paths})", flush=True)
-    free_memory()
-    peer = transformers_rate(config, device, dtype, prompt, tokens)
-    print(f"transformers  {peer:8.1f} tokens/s")
-    share, ratio = rates["none"] / limit, rates["none"] / peer
-    print(
-        f"{share:.0%} of the limit; target {BANDWIDTH_TARGET:.0%}:",
-        verdict(share, BANDWIDTH_TARGET),
-    )
-    print(
-        f"{ratio:.2f}x transformers; target {TRANSFORMERS_TARGET:.0f}x:",
-        verdict(ratio, TRANSFORMERS_TARGET),
-    )
+        row = ROWS[name]
+        config = row.config | TINY if options.tiny else fitted(row.config, dtype)
+        blueprint, family = Blueprint(config), config["model_type"]
+        limit = speed / bytes_per_token(blueprint, dtype, prompt + tokens // 2, row.quantization)
+        prefill, one, many = cake_rates(blueprint, device, dtype, row.quantization, prompt, tokens)
+        print(f"{name}: {blueprint.layer_count} of {row.config['num_hidden_layers']} layers")
+        print(
+            f"  prefill {prefill:.0f}, one stream {one:.1f}, {STREAMS} streams {many:.0f} tokens/s"
+        )
+        goal = f"; goal {row.goal:.0%}: {verdict(one / limit, row.goal)}" if row.goal else ""
+        print(f"  {one / limit:.1%} of the limit of {limit:.1f} tokens/s{goal}", flush=True)
+        free_memory()
+        if not options.no_http:
+            from benchmarks.gpu_http import http_rate
+
+            served = http_rate(config, row.quantization, prompt, tokens, device=device.type)
+            print(
+                f"  over HTTP {served:.1f} tokens/s, {served / limit:.1%} of the limit", flush=True
+            )
+        if not options.no_peer:
+            if family not in peers:
+                peers[family] = transformers_rate(config, device, dtype, prompt, tokens // 4)
+            ratio, target = one / peers[family], TRANSFORMERS_TARGET
+            against = f"{ratio:.2f}x transformers ({peers[family]:.1f} tokens/s in floats)"
+            print(f"  {against}; target {target:.0f}x: {verdict(ratio, target)}", flush=True)
 
 
 if __name__ == "__main__":

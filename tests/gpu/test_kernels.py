@@ -1,9 +1,14 @@
 """The interpreter's tests of each kernel, on the card, and then at the sizes of real models."""
 
+import dataclasses
+
 import pytest
 
-from tests.runtime.model.cuda import cases, compiling
+from cake_runtime.model.cuda import card
+from tests.runtime.model.cuda import cases
 from tests.runtime.model.cuda.test_attention import *  # noqa: F403
+from tests.runtime.model.cuda.test_experts import *  # noqa: F403
+from tests.runtime.model.cuda.test_experts import compare_experts
 from tests.runtime.model.cuda.test_fused import *  # noqa: F403
 from tests.runtime.model.cuda.test_matrix import *  # noqa: F403
 from tests.runtime.model.cuda.test_matrix import compare_products
@@ -12,8 +17,9 @@ BATCHES = {
     "one": [(9000, 9001)],
     "drafts": [(37 * i, 37 * i + 1 + i % 5) for i in range(40)],
     "mixed": [(3000, 3001), (1500, 1900), (0, 110), (15, 16)],
-    "crowd": [(i, i + 1) for i in range(512)],
+    "crowd": [(i, i + 1) for i in range(600)],
 }
+KINDS = ["none", "int8", "int4", "fp8"]
 
 
 @pytest.mark.parametrize("window", [None, 1000])
@@ -23,13 +29,24 @@ def test_attention_at_full_size(heads, batch, window, device, dtype):
     cases.compare_attention(BATCHES[batch], *heads, window, device, dtype)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 64, 512])
-@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336)], ids=str)
-@pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_products_at_full_size(kind, shape, rows, device, dtype):
-    compare_products(kind, rows, *shape, False, device, dtype)
+@pytest.mark.parametrize("shape", [(6144, 4096), (2880, 2880)], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_at_full_size(kind, shape, device, dtype):
+    for rows in 1, 2, 32, 64, 200, 512:
+        compare_products(kind, rows, *shape, False, device, dtype)
 
 
-def test_every_kernel_compiles_for_every_target(tmp_path):
-    targets = compiling.SHARED_KIB
-    compiling.assert_sound(compiling.compile_elsewhere(tmp_path, *targets), targets)
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_at_full_size(kind, device, dtype):
+    for rows in 1, 32, 100, 1000:
+        compare_experts(kind, rows, 16, 4, 2048, 768, device, dtype)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_tiles_of_an_ampere_card(kind, device, dtype, monkeypatch):
+    older = dataclasses.replace(
+        card.card_of(device, dtype), warpgroups=False, dependent_launch=False
+    )
+    monkeypatch.setattr(card, "card_of", lambda *_: older)
+    for rows in 1, 16, 64, 200:
+        compare_products(kind, rows, 1000, 2880, True, device, dtype)

@@ -1,25 +1,24 @@
+import dataclasses
 import threading
 
 import pytest
 import torch
 import triton
 
-from benchmarks.gpu import LLAMA_3_8B, free_memory
+from benchmarks.gpu import GEMMA_3_27B, LLAMA_3_8B, QWEN3_30B_A3B, free_memory
 from cake_planner.batching import MAX_BATCH_SAMPLES, MAX_BATCH_TOKENS, blocks_for
 from cake_planner.layers import LayerRange
 from cake_runtime.batch import Chunk
 from cake_runtime.model.backend import Backend
 from cake_runtime.model.blueprint import Blueprint
-from cake_runtime.model.cuda import probe
+from cake_runtime.model.cuda import card, probe, tiles
 from cake_runtime.model.cuda.backend import TOLERANCES, cuda_backend
 from cake_runtime.model.cuda.fast import FastBackend
 from cake_runtime.model.cuda.paths import FastPath
 from cake_runtime.model.stage import Stage
 from tests.runtime import tiny
 
-UNQUANTISED = set(FastPath) - {FastPath.PRODUCTS}
 PROMPTS = tiny.random_prompts(70, 5, 33)
-TWO_LAYERS = LLAMA_3_8B | {"num_hidden_layers": 2}
 
 
 def assert_same_logits(found, wanted, dtype):
@@ -27,42 +26,50 @@ def assert_same_logits(found, wanted, dtype):
     assert probe.deviation(found, wanted) < 2 * TOLERANCES[dtype]
 
 
-def fast_stages(model, device, dtype, paths):
-    stages = tiny.stages_of(model, lambda plan: FastBackend(plan, device, dtype, "none", paths))
-    assert all(stage.backend.paths == paths for stage, _ in stages)
+def fast_stages(model, device, dtype, without=(), quantization="none"):
+    def backend(blueprint):
+        paths = set(FastPath.of(blueprint)) - set(without)
+        return FastBackend(blueprint, device, dtype, quantization, paths, (1, 4, 16, 128), ())
+
+    stages = tiny.stages_of(model, backend)
+    assert [stage.backend.lost_paths for stage, _ in stages] == [{}] * 3
     return stages
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
-def test_the_check_at_load_takes_every_path(quantization, device, dtype, caplog):
-    backend = cuda_backend(Blueprint(LLAMA_3_8B), device, dtype, quantization)
-    assert [record.message for record in caplog.records] == []
-    assert backend.paths == (UNQUANTISED if quantization == "none" else set(FastPath))
-
-
-@pytest.mark.parametrize("paths", [{FastPath.ATTENTION}, UNQUANTISED], ids=["stock", "fused"])
-@pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_three_stages_equal_transformers(name, paths, device, dtype):
-    model = tiny.tiny_model(name)
-    stages, wanted = fast_stages(model, device, dtype, paths), tiny.reference_logits(model, PROMPTS)
-    for chunk_tokens in (1, 5, 23):
-        assert_same_logits(tiny.staged_logits(stages, PROMPTS, chunk_tokens), wanted, dtype)
+@pytest.mark.parametrize(
+    ("config", "quantization"),
+    [(LLAMA_3_8B, "none"), (LLAMA_3_8B, "int8"), (GEMMA_3_27B, "none"), (QWEN3_30B_A3B, "int4")],
+    ids=["llama", "llama-int8", "gemma", "mixture-int4"],
+)
+def test_the_check_at_load_takes_every_path(config, quantization, device, dtype):
+    backend = cuda_backend(Blueprint(config), device, dtype, quantization)
+    assert (backend.lost_paths, backend.paths) == ({}, set(FastPath.of(backend.blueprint)))
 
 
 @pytest.mark.parametrize("name", tiny.STOCK_CONFIGS)
-def test_stock_families_equal_transformers(name, device):
-    """In float32, so that no router picks another expert."""
+def test_the_check_at_load_takes_every_path_of_every_family(name, device):
+    blueprint = Blueprint(tiny.tiny_model(name).config.to_dict())
+    half = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    assert cuda_backend(blueprint, device, half, "none").lost_paths == {}
+
+
+@pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
+def test_three_stages_equal_transformers(name, device):
+    """In float32, so that no router picks another expert. Chunks of 1 and 5 replay graphs."""
     model = tiny.tiny_model(name)
-    stages = fast_stages(model, device, torch.float32, {FastPath.ATTENTION})
     wanted = tiny.reference_logits(model, PROMPTS)
-    assert_same_logits(tiny.staged_logits(stages, PROMPTS, 23), wanted, torch.float32)
+    for without in (), (FastPath.FUSED, FastPath.GRAPHS):
+        stages = fast_stages(model, device, torch.float32, without)
+        for chunk_tokens in (23,) if without else (1, 5, 23):
+            found = tiny.staged_logits(stages, PROMPTS, chunk_tokens)
+            assert_same_logits(found, wanted, torch.float32)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_quantised_stages_equal_plain_ones(quantization, device, dtype):
-    model, settings = tiny.tiny_model("llama-tied-biased"), (device, dtype, quantization)
-    fast = tiny.stages_of(model, lambda plan: FastBackend(plan, *settings, set(FastPath)))
-    plain = tiny.stages_of(model, lambda plan: Backend(plan, *settings))
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_narrow_and_quantised_stages_equal_plain_ones(quantization, device, dtype):
+    model = tiny.tiny_model("llama-tied-biased")
+    fast = fast_stages(model, device, dtype, quantization=quantization)
+    plain = tiny.stages_of(model, lambda plan: Backend(plan, device, torch.float32, quantization))
     for chunk_tokens in (1, 40):
         found, wanted = (tiny.staged_logits(s, PROMPTS, chunk_tokens) for s in (fast, plain))
         assert_same_logits(found, wanted, dtype)
@@ -74,11 +81,39 @@ def test_graphs_equal_no_graphs(requests, chunk_tokens, device, dtype, monkeypat
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     model, prompts = tiny.tiny_model("qwen3"), tiny.random_prompts(*[20] * requests)
     found, wanted = (
-        tiny.staged_logits(fast_stages(model, device, dtype, paths), prompts, chunk_tokens)
-        for paths in (UNQUANTISED, UNQUANTISED - {FastPath.GRAPHS})
+        tiny.staged_logits(fast_stages(model, device, dtype, without), prompts, chunk_tokens)
+        for without in ((), {FastPath.GRAPHS})
     )
     assert len(replays) == 3 * 20 // chunk_tokens
     assert_same_logits(found, wanted, dtype)
+
+
+def test_a_step_that_cannot_be_captured_loses_only_its_graphs(device, monkeypatch):
+    monkeypatch.setattr(tiles, "expert_rows", lambda *_: None)
+    model = tiny.tiny_model("mixtral")
+    backend = cuda_backend(Blueprint(model.config.to_dict()), device, torch.float32, "none")
+    assert list(backend.lost_paths) == ["CUDA graphs"]
+    found = tiny.staged_logits(tiny.stages_of(model, lambda _: backend), PROMPTS, 5)
+    assert_same_logits(found, tiny.reference_logits(model, PROMPTS), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("config", "quantization"), [(LLAMA_3_8B, "int4"), (QWEN3_30B_A3B, "none")]
+)
+def test_kernels_that_start_early_change_no_bit(config, quantization, device, monkeypatch):
+    def logits():
+        stage, found = loaded(device, torch.float16, quantization, config), []
+        for position in range(200):
+            rows = 1 + position // 150 * 4
+            chunks = [Chunk([position], position, [*range(16)], 1)]
+            chunks += [Chunk([i], 0, [20 + i], 1) for i in range(1, rows)]
+            found.append(stage.forward(LayerRange(0, 1), chunks, None)[:, :4096].clone())
+        return torch.cat(found)
+
+    early = logits()
+    in_turn = dataclasses.replace(card.card_of(device, torch.float16), dependent_launch=False)
+    monkeypatch.setattr(card, "card_of", lambda *_: in_turn)
+    assert torch.equal(early, logits())
 
 
 def test_a_worker_s_thread_loads_splits_anew_and_gives_greedy_text(device):
@@ -96,7 +131,7 @@ def test_a_worker_s_thread_loads_splits_anew_and_gives_greedy_text(device):
                 for layers in ranges:
                     output = stage.run(layers, [chunk], output)
                 text += output
-            texts.append((text, set(backend.paths)))
+            texts.append((text, dict(backend.lost_paths)))
 
     thread = threading.Thread(target=work)
     thread.start()
@@ -104,13 +139,13 @@ def test_a_worker_s_thread_loads_splits_anew_and_gives_greedy_text(device):
     wanted = list(PROMPTS[2])
     for _ in range(12):
         wanted.append(int(tiny.reference_logits(model, [wanted])[-1].argmax()))
-    assert texts == [(wanted, UNQUANTISED)] * 3
+    assert texts == [(wanted, {})] * 3
 
 
-def loaded(device, dtype, quantization):
-    blueprint = Blueprint(TWO_LAYERS)
-    backend = FastBackend(blueprint, device, dtype, quantization, set(FastPath))
-    stage = Stage(backend, probe.RandomWeights(blueprint))
+def loaded(device, dtype, quantization, config=LLAMA_3_8B):
+    blueprint = Blueprint(config | {"num_hidden_layers": 2})
+    backend = FastBackend(blueprint, device, dtype, quantization, FastPath.of(blueprint))
+    stage = Stage(backend, probe.RandomWeights(blueprint, device))
     stage.hold([LayerRange(0, 1)], 256)
     return stage
 

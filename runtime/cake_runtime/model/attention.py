@@ -5,15 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cake_planner.batching import BLOCK_TOKENS
 from cake_runtime.model.step import Step
 
 Cache = Tensor | tuple[Tensor, Tensor]
 """One layer's keys and values, each [blocks, BLOCK_TOKENS, KV heads, dim]; stacked if alike."""
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Step, float, int | None], Tensor]
+Attend = Callable[..., Tensor]
+"""Takes the arguments of `attend`."""
 
 _SCORE_ELEMENTS = 1 << 24
+_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which torch prefers on Hopper: it builds a plan for every new length."""
 
 
 def attend(
@@ -76,9 +80,10 @@ def _grouped(
     folded = query.transpose(0, 1).reshape(len(keys), group * rows, dim)
     visible = visible.repeat(group, 1)
     if cap is None and sinks is None:
-        output = functional.scaled_dot_product_attention(
-            folded[None], keys[None], values[None], attn_mask=visible, scale=scale
-        )
+        with sdpa_kernel(_SDPA_KERNELS):
+            output = functional.scaled_dot_product_attention(
+                folded[None], keys[None], values[None], attn_mask=visible, scale=scale
+            )
     else:
         scores = ((folded * scale) @ keys.mT).float()
         if cap is not None:

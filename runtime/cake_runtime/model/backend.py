@@ -13,7 +13,7 @@ from cake_runtime.model.blueprint import EMBEDDING, HEAD, Blueprint
 from cake_runtime.model.experts import RunExperts
 from cake_runtime.model.formats import QuantizedWeights, keep_quantized
 from cake_runtime.model.matrix import MATRICES, Matrix
-from cake_runtime.model.recurrent import State
+from cake_runtime.model.recurrent import Advance, State, advance
 from cake_runtime.model.step import Step
 from cake_runtime.model.stock import StockSegment, load_module
 from cake_runtime.model.weights import MatrixSource, Weights
@@ -39,6 +39,7 @@ class Backend:
         """Of activations."""
         self.quantization = quantization
         self.attend: Attend = attend
+        self.advance: Advance = advance
         self.run_experts: RunExperts | None = None
         """The grouped product, for the experts of stock layers."""
         self.lost_paths: dict[str, str] = {}
@@ -53,9 +54,8 @@ class Backend:
         return self.load_module(part, weights)
 
     def load_module(self, part: str, weights: Weights) -> Any:
-        return load_module(
-            self.blueprint, weights, part, self.layer_matrix, self.place, self.run_experts
-        )
+        kernels = self.run_experts, self.advance
+        return load_module(self.blueprint, weights, part, self.layer_matrix, self.place, *kernels)
 
     def segment(
         self, parts: Mapping[str, Any], layers: LayerRange, blocks: int, slots: int

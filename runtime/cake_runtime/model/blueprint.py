@@ -58,11 +58,17 @@ class Blueprint:
         """The layer's recurrent module; None if it has attention."""
         return getattr(self.skeleton.model.layers[index], RECURRENT, None)
 
+    def experts(self) -> Any:
+        """The experts of some layer; None for a dense model."""
+        return next((m for path, m in self.skeleton.named_modules() if is_experts(path)), None)
+
+    def has_sinks(self) -> bool:
+        return any(hasattr(module, "sinks") for module in self.skeleton.modules())
+
     def has_ordinary_attention(self) -> bool:
         """No soft cap, no sinks, and values of the keys' size."""
         capped = getattr(self.config, "attn_logit_softcapping", None) is not None
-        sinks = any(hasattr(module, "sinks") for module in self.skeleton.modules())
-        return not capped and not sinks and self.head_dim == self.value_dim
+        return not capped and not self.has_sinks() and self.head_dim == self.value_dim
 
     def keeps_float32(self, name: str) -> bool:
         """Whether 16 bits would change which experts a router picks."""

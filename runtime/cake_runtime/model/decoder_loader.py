@@ -39,8 +39,8 @@ _NORMS: dict[str, tuple[str | None, ...]] = {
 }
 _MODEL_WIDE_WINDOW = {"mistral", "mixtral", "phi3", "starcoder2"}
 _INTERLEAVED_ROPE = {"cohere", "glm4"}
-_FIXED_ROPES = {"default", "linear", "llama3", "yarn", "longrope"}
-"""LongRoPE is fixed within its original context, and the planner allows no more."""
+_FIXED_ROPES = {"default", "linear", "llama3", "yarn", "dynamic", "longrope"}
+"""The last two change only past a context that the planner does not allow."""
 
 
 def fits_decoder(blueprint: Blueprint) -> bool:

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from cake_planner.formats import KEPT_IN_FLOATS
 from cake_planner.layers import LayerRange
-from cake_runtime.model import attention
+from cake_runtime.model import recurrent
 from cake_runtime.model.attention import Attend, Cache
 from cake_runtime.model.blueprint import EMBEDDING, NORM, Blueprint, layer_name
 from cake_runtime.model.experts import (
@@ -23,7 +23,7 @@ from cake_runtime.model.experts import (
     load_experts,
 )
 from cake_runtime.model.matrix import Matrix
-from cake_runtime.model.recurrent import RECURRENT, Recurrent, State
+from cake_runtime.model.recurrent import RECURRENT, Advance, Recurrent, State
 from cake_runtime.model.step import Step
 from cake_runtime.model.weights import MatrixSource, Weights
 
@@ -48,6 +48,7 @@ def load_module(
     matrix: Callable[[MatrixSource], Matrix],
     place: Callable[[Tensor, torch.dtype | None], Tensor],
     run_experts: RunExperts | None = None,
+    advance: Advance = recurrent.advance,
 ) -> nn.Module:
     """A copy of the blueprint's module with its weights, and a Matrix for each large linear."""
     module = copy.deepcopy(blueprint.module(name), {id(blueprint.config): blueprint.config})
@@ -70,7 +71,7 @@ def load_module(
     }
     module.load_state_dict(rest, assign=True)
     if hasattr(module, RECURRENT):
-        module.set_submodule(RECURRENT, Recurrent(module.get_submodule(RECURRENT)))
+        module.set_submodule(RECURRENT, Recurrent(module.get_submodule(RECURRENT), advance))
     return module
 
 
@@ -155,9 +156,8 @@ def _paged_attention(
     query, key, value = (torch.transpose(x[0], 0, 1) for x in (query, key, value))
     cache = cake.caches[module.layer_idx]
     rest = cake.step, scaling, sliding_window
-    if softcap is None and s_aux is None and isinstance(cache, Tensor):
-        return cake.attend(query, key, value, cache, *rest)[None], None
-    return attention.attend(query, key, value, cache, *rest, softcap, s_aux)[None], None
+    unusual = () if softcap is None and s_aux is None else (softcap, s_aux)
+    return cake.attend(query, key, value, cache, *rest, *unusual)[None], None
 
 
 AttentionInterface.register(_ATTENTION, _paged_attention)

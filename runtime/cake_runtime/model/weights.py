@@ -47,7 +47,7 @@ class MatrixSource:
         """Every slab starts at a multiple of SLAB_ROW_MULTIPLE rows."""
         for rows, pieces in self._cuts(elements):
             read = [self.weights.read(f"{name}.weight", a, b) for name, a, b in pieces]
-            yield rows, read[0] if len(read) == 1 else torch.cat(read)
+            yield rows, read[0].contiguous() if len(read) == 1 else torch.cat(read)
 
     def coded(self, kind: str, device: torch.device) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
         """The slabs, quantised."""

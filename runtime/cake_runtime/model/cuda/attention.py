@@ -15,8 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_TOKENS
-from cake_runtime.model.cuda import card
+from cake_planner.batching import BLOCK_TOKENS
+from cake_runtime.model.attention import Cache
+from cake_runtime.model.cuda import card, launch
 from cake_runtime.model.step import Step
 
 SHORT_CHUNK = 16
@@ -25,81 +26,101 @@ SHORT_CHUNK = 16
 _MIN_TILE = 16
 _MAX_TILE = 64
 _MAX_SPLITS = 32
+_STORE_TILE = 1024
 _PROGRAMS_PER_PROCESSOR = 4
 _NO_WINDOW = 1 << 30
+_CHUNKS_AT_ONCE = tl.constexpr(128)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    cache: Tensor,
+    cache: Cache,
     step: Step,
     scale: float,
     window: int | None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """See `model.attention.attend`."""
-    rows, kv_heads, dim = key.shape
-    width = kv_heads * dim
-    fresh = key.contiguous(), value.contiguous()
-    _store[(rows,)](*fresh, *cache.unbind(), step.slots, width, triton.next_power_of_2(width))
-    return attend_to_stored(query.contiguous(), cache, step, scale, window)
+    """See `model.attention.attend`. A row whose slot is negative stores nothing."""
+    for fresh, stored in zip((key, value), cache, strict=True):
+        width = fresh[0].numel()
+        _store[len(fresh), triton.cdiv(width, _STORE_TILE)](
+            fresh.contiguous(), stored, step.slots, width, _STORE_TILE
+        )
+    return attend_to_stored(query.contiguous(), cache, step, scale, window, cap, sinks)
 
 
 def attend_to_stored(
-    query: Tensor, cache: Tensor, step: Step, scale: float, window: int | None
+    query: Tensor,
+    cache: Cache,
+    step: Step,
+    scale: float,
+    window: int | None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Skips a span of negative numbers, and leaves the rows of no span undefined."""
-    rows, heads, dim = query.shape
-    kv_heads, chunks = cache.shape[-2], len(step.spans) // 4
-    group, padded_dim = heads // kv_heads, max(_MIN_TILE, triton.next_power_of_2(dim))
+    (rows, heads, dim), (keys, values) = query.shape, cache
+    (kv_heads, value_dim), chunks = values.shape[-2:], len(step.spans) // 4
+    group, padded_dim, padded_value_dim = heads // kv_heads, _padded(dim), _padded(value_dim)
     gpu = card.card_of(query.device, query.dtype)
     tile_elements = 8192 if gpu.tensor_cores else 2048
     query_tile = key_tile = min(max(tile_elements // padded_dim, _MIN_TILE), _MAX_TILE)
-    parts = output = torch.empty_like(query)
+    parts = output = query.new_empty((rows, heads, value_dim))
     splits, log_sums = 1, None
     if all(len(chunk.tokens) <= SHORT_CHUNK for chunk in step.chunks):
         query_tile = _MIN_TILE
         programs = _PROGRAMS_PER_PROCESSOR * gpu.processors
         splits = min(triton.cdiv(programs, rows * kv_heads), _MAX_SPLITS)
-        parts = query.new_empty((rows, heads, splits, dim), dtype=torch.float32)
+        parts = query.new_empty((rows, heads, splits, value_dim), dtype=torch.float32)
         log_sums = query.new_empty((rows, heads, splits), dtype=torch.float32)
     _attend[rows * group // query_tile + chunks, kv_heads, splits](
-        *(query, *cache.unbind(), parts, log_sums, step.spans, step.blocks),
-        *(chunks, min(window or _NO_WINDOW, _NO_WINDOW), scale * math.log2(math.e)),
-        *(kv_heads, group, dim, padded_dim, query_tile, key_tile, BLOCK_TOKENS, MAX_BATCH_TOKENS),
+        *(query, keys, values, parts, log_sums, step.spans, step.blocks, sinks, chunks),
+        *(min(window or _NO_WINDOW, _NO_WINDOW), float(scale), cap and float(cap)),
+        *(kv_heads, group, dim, padded_dim, value_dim, padded_value_dim),
+        *(query_tile, key_tile, BLOCK_TOKENS),
+        **launch.options(query),
         num_stages=2 if gpu.tensor_cores else 1,
     )
     if log_sums is not None:
-        _merge[(rows * heads,)](parts, log_sums, output, splits, dim, padded_dim, _MAX_SPLITS)
+        _merge[(rows * heads,)](
+            *(parts, log_sums, output, splits, value_dim, padded_value_dim, _MAX_SPLITS),
+            **launch.options(query),
+        )
     return output
 
 
+def _padded(dim: int) -> int:
+    padded: int = max(_MIN_TILE, triton.next_power_of_2(dim))
+    return padded
+
+
 @triton.jit(do_not_specialize=["slots"])
-def _store(key, value, keys, values, slots, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr):
-    row = tl.program_id(0)
+def _store(fresh, stored, slots, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row, columns = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     slot = tl.load(slots + row).to(tl.int64)
-    columns = tl.arange(0, PADDED_WIDTH)
-    real = columns < WIDTH
-    source, target = row * WIDTH + columns, slot * WIDTH + columns
-    tl.store(keys + target, tl.load(key + source, real), real)
-    tl.store(values + target, tl.load(value + source, real), real)
+    real = (columns < WIDTH) & (slot >= 0)
+    tl.store(stored + slot * WIDTH + columns, tl.load(fresh + row * WIDTH + columns, real), real)
 
 
 @triton.jit
-def _find_tile(spans, chunks, GROUP: tl.constexpr, TILE: tl.constexpr, MAX_CHUNKS: tl.constexpr):
+def _find_tile(spans, chunks, GROUP: tl.constexpr, TILE: tl.constexpr):
     """This program's chunk, and the first of that chunk's queries that it takes.
 
     Chunk c starts at tile (its first query // TILE + c). That leaves each chunk enough tiles, and
     makes the grid depend on the numbers of rows and chunks alone, as a CUDA graph needs.
     """
-    tile = tl.program_id(0)
-    every = tl.arange(0, MAX_CHUNKS)
-    first_rows = tl.load(spans + 4 * every, every < chunks, other=-1)
-    first_tiles = first_rows * GROUP // TILE + every
-    begun = (first_rows >= 0) & (first_tiles <= tile)
-    chunk = tl.max(tl.where(begun, every, 0), 0)
-    return chunk, (tile - tl.max(tl.where(begun, first_tiles, 0), 0)) * TILE
+    tile, chunk = tl.program_id(0), 0
+    for first in range(0, chunks, _CHUNKS_AT_ONCE):
+        every = first + tl.arange(0, _CHUNKS_AT_ONCE)
+        first_rows = tl.load(spans + 4 * every, every < chunks, other=-1)
+        begun = (first_rows >= 0) & (first_rows * GROUP // TILE + every <= tile)
+        chunk = tl.maximum(chunk, tl.max(tl.where(begun, every, 0), 0))
+    first_row = tl.maximum(tl.load(spans + 4 * chunk), 0)
+    return chunk, (tile - first_row * GROUP // TILE - chunk) * TILE
 
 
 @triton.jit(do_not_specialize=["spans", "blocks", "chunks", "window"])
@@ -111,24 +132,29 @@ def _attend(
     log_sums,
     spans,
     blocks,
+    sinks,
     chunks,
     window,
     scale,
+    cap,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_VALUE_DIM: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     BLOCK: tl.constexpr,
-    MAX_CHUNKS: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """Softmax runs online and in base 2, for which `scale` holds the factor."""
+    """Softmax runs online, and in base 2."""
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    chunk, first_query = _find_tile(spans, chunks, GROUP, QUERY_TILE, MAX_CHUNKS)
+    chunk, first_query = _find_tile(spans, chunks, GROUP, QUERY_TILE)
     span = spans + 4 * chunk
     first_row, rows = tl.load(span), tl.load(span + 1)
     start, table = tl.load(span + 2), blocks + tl.load(span + 3)
+    launch.wait(PDL)
     if first_query >= rows * GROUP:
         return
 
@@ -136,7 +162,7 @@ def _attend(
     real = queries < rows * GROUP
     positions = start + queries // GROUP
     heads = ((first_row + queries // GROUP) * KV_HEADS + kv_head) * GROUP + queries % GROUP
-    dims = tl.arange(0, PADDED_DIM)[None, :]
+    dims, value_dims = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, PADDED_VALUE_DIM)[None, :]
     q = tl.load(query + heads[:, None] * DIM + dims, real[:, None] & (dims < DIM), other=0.0)
 
     oldest = tl.maximum(start + first_query // GROUP + 1 - window, 0)
@@ -148,17 +174,24 @@ def _attend(
     # Finite, so that a query that sees no key in a tile does not compute inf - inf.
     peak = tl.full([QUERY_TILE], -1e30, tl.float32)
     total = tl.zeros([QUERY_TILE], tl.float32)
-    mixed = tl.zeros([QUERY_TILE, PADDED_DIM], tl.float32)
+    if sinks is not None:  # A sink is the first key of the first split, and has no value.
+        sink = tl.load(sinks + kv_head * GROUP + queries % GROUP).to(tl.float32) * _LOG2_E
+        peak, total = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, total)
+    mixed = tl.zeros([QUERY_TILE, PADDED_VALUE_DIM], tl.float32)
     for first_place in range(begin, end, KEY_TILE):
         places = first_place + tl.arange(0, KEY_TILE)
         stored = places < end
         block = tl.load(table + places // BLOCK, stored, other=0).to(tl.int64)
-        offsets = ((block * BLOCK + places % BLOCK) * KV_HEADS + kv_head)[:, None] * DIM + dims
+        homes = ((block * BLOCK + places % BLOCK) * KV_HEADS + kv_head)[:, None]
         # What was never stored may be NaN, which a weight of zero would not remove.
-        readable = stored[:, None] & (dims < DIM)
-        k = tl.load(keys + offsets, readable, other=0.0)
-        v = tl.load(values + offsets, readable, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        k = tl.load(keys + homes * DIM + dims, stored[:, None] & (dims < DIM), other=0.0)
+        readable = stored[:, None] & (value_dims < VALUE_DIM)
+        v = tl.load(values + homes * VALUE_DIM + value_dims, readable, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if cap is None:
+            scores *= scale * _LOG2_E
+        else:  # tanh(x) is 2 sigmoid(2x) - 1.
+            scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * _LOG2_E)
         distance = positions[:, None] - places[None, :]
         visible = stored[None, :] & (distance >= 0) & (distance < window)
         scores = tl.where(visible, scores, float("-inf"))
@@ -170,8 +203,8 @@ def _attend(
 
     total = tl.maximum(total, 1e-30)
     part = heads * splits + split
-    writable = real[:, None] & (dims < DIM)
-    tl.store(parts + part[:, None] * DIM + dims, mixed / total[:, None], writable)
+    writable = real[:, None] & (value_dims < VALUE_DIM)
+    tl.store(parts + part[:, None] * VALUE_DIM + value_dims, mixed / total[:, None], writable)
     if log_sums is not None:
         tl.store(log_sums + part, peak + tl.log2(total), real)
 
@@ -185,8 +218,10 @@ def _merge(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Weighs each split of one head by its share of the softmax."""
+    launch.wait(PDL)
     head = tl.program_id(0)
     every, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
     part = head * splits + every

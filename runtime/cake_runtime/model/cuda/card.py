@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 _AMPERE = 8
+_HOPPER = 9
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +15,12 @@ class Card:
     tensor_cores: bool
     """Triton uses them for 16-bit floats, from Ampere on. Such a card also gives a program 99 KiB
     of shared memory or more, where an older one may give 48."""
+    ptx: bool = False
+    """Kernels may hold inline PTX for tensor cores, which Triton's interpreter cannot run."""
+    warpgroups: bool = False
+    """Products use Hopper's wgmma, and a program may have 227 KiB of shared memory."""
+    dependent_launch: bool = False
+    """A kernel may start while the one before it runs; see `launch`."""
 
 
 @cache
@@ -21,5 +28,10 @@ def card_of(device: torch.device, dtype: torch.dtype) -> Card:
     if device.type != "cuda":  # Triton's interpreter
         return Card(processors=2, tensor_cores=False)
     properties = torch.cuda.get_device_properties(device)
-    tensor_cores = properties.major >= _AMPERE and dtype != torch.float32
-    return Card(properties.multi_processor_count, tensor_cores)
+    return card_with(properties.major, properties.multi_processor_count, dtype)
+
+
+def card_with(major: int, processors: int, dtype: torch.dtype) -> Card:
+    tensor_cores = major >= _AMPERE and dtype != torch.float32
+    warpgroups = tensor_cores and major == _HOPPER
+    return Card(processors, tensor_cores, tensor_cores, warpgroups, major >= _HOPPER)

@@ -1,47 +1,43 @@
-"""Dense layers in ten kernels each. The host never waits for the device, so a graph can hold it."""
+"""`DecoderSegment` for the parts of `model.dense`, as first released."""
 
 from torch import Tensor
 
 from cake_runtime.model.blueprint import Blueprint
-from cake_runtime.model.cuda import attention, fused
+from cake_runtime.model.cuda.decoder import DecoderSegment
+from cake_runtime.model.cuda.fused import rms_norm
+from cake_runtime.model.decoder import (
+    Activation,
+    Attention,
+    Decoder,
+    DecoderLayer,
+    Embedding,
+    Head,
+    Mlp,
+    Norm,
+    Rope,
+)
 from cake_runtime.model.dense import DenseLayer, DenseParts
-from cake_runtime.model.step import Step
 
 
-class DenseSegment:
+class DenseSegment(DecoderSegment):
     def __init__(self, blueprint: Blueprint, parts: DenseParts, cache: Tensor) -> None:
-        rotary = blueprint.rotary()
+        config, rotary = blueprint.config, blueprint.rotary()
         frequencies = rotary.inv_freq.float().to(cache.device)
-        self._rotation = fused.Rotation(frequencies, float(rotary.attention_scaling))
-        self._epsilon = float(blueprint.config.rms_norm_eps)
-        self._scale: float = blueprint.head_dim**-0.5
-        self._parts = parts
-        self._caches = cache.unbind()
+        rope = Rope(frequencies, float(rotary.attention_scaling), interleaved=False)
+        heads, kv_heads, dim = config.num_attention_heads, blueprint.kv_heads, blueprint.head_dim
 
-    def __call__(self, step: Step, hidden: Tensor | None) -> Tensor:
-        parts, epsilon = self._parts, self._epsilon
-        if parts.embedding is not None:
-            hidden = parts.embedding.rows(step.tokens)
-        assert hidden is not None
-        # What a block adds to the hidden state waits for the next norm, whose kernel adds it.
-        hidden, update = hidden.contiguous(), None
-        for layer, cache in zip(parts.layers, self._caches, strict=True):
-            hidden, update = fused.add_norm(hidden, update, layer.input_norm, epsilon)
-            update = self._attention(layer, update, cache, step)
-            hidden, update = fused.add_norm(hidden, update, layer.mlp_norm, epsilon)
-            update = layer.down(fused.silu_gate(layer.gate_up(update)))
-        assert update is not None
-        if parts.norm is None or parts.head is None:
-            return hidden + update
-        _, normed = fused.add_norm(hidden, update, parts.norm, epsilon)
-        logits: Tensor = parts.head(normed.index_select(0, step.sample_rows))
-        return logits
+        def norm(weight: Tensor | None, heads: int = 1) -> Norm | None:
+            return None if weight is None else rms_norm(weight, config.rms_norm_eps, heads)
 
-    def _attention(self, layer: DenseLayer, normed: Tensor, cache: Tensor, step: Step) -> Tensor:
-        qkv, norms = layer.qkv(normed), (layer.query_norm, layer.key_norm)
-        query = fused.rotate_and_store(
-            qkv, norms, self._epsilon, self._rotation, step.positions, step.slots, cache
-        )
-        mixed = attention.attend_to_stored(query, cache, step, self._scale, layer.window)
-        output: Tensor = layer.output(mixed.flatten(1))
-        return output
+        def described(old: DenseLayer) -> DecoderLayer:
+            norms = norm(old.query_norm, heads), norm(old.key_norm, kv_heads)
+            sizes = heads, kv_heads, dim, dim**-0.5
+            block = Attention(old.qkv, old.output, *norms, rope, *sizes, old.window, None, None)
+            mlp = Mlp(old.gate_up, old.down, Activation("silu"), config.intermediate_size)
+            first, second = norm(old.input_norm), norm(old.mlp_norm)
+            return DecoderLayer(first, block, None, second, None, mlp, None, 1, parallel=False)
+
+        embedding = Embedding(parts.embedding, 1) if parts.embedding else None
+        final = norm(parts.norm)
+        head = Head(final, parts.head, 1, None) if final and parts.head else None
+        super().__init__(Decoder(embedding, [*map(described, parts.layers)], head), cache)

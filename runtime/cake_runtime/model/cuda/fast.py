@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cake_planner.batching import blocks_for
+from cake_planner.batching import MAX_BATCH_SAMPLES, blocks_for
 from cake_planner.layers import LayerRange
 from cake_runtime.batch import Chunk
 from cake_runtime.model.backend import Backend, Segment
 from cake_runtime.model.blueprint import Blueprint
-from cake_runtime.model.cuda import attention, graphs
-from cake_runtime.model.cuda.dense import DenseSegment
-from cake_runtime.model.cuda.matrix import FEW_ROWS, TRITON_MATRICES
+from cake_runtime.model.cuda import attention, experts, graphs, recurrent, tiles
+from cake_runtime.model.cuda.decoder import DecoderSegment
+from cake_runtime.model.cuda.matrix import TRITON_MATRICES
 from cake_runtime.model.cuda.paths import FastPath, warn_without
-from cake_runtime.model.dense import DenseParts, load_dense
+from cake_runtime.model.decoder_loader import decoder_of, load_decoder_part
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.step import Step
 from cake_runtime.model.weights import MatrixSource, Weights
 
-WARM_ROWS = (1, 2, max(FEW_ROWS, attention.SHORT_CHUNK) + 1)
+WARM_ROWS = tiles.ROW_CLASSES
 """Chunks of these lengths reach every variant of every kernel."""
 
 
@@ -41,16 +41,20 @@ class FastBackend(Backend):
         self._buckets, self._warm_rows = buckets, warm_rows
         if FastPath.ATTENTION in paths:
             self.attend = attention.attend
+        if FastPath.EXPERTS in paths:
+            self.run_experts = experts.run_experts
+        if FastPath.RECURRENCE in paths:
+            self.advance = recurrent.advance
 
     def matrix(self, source: MatrixSource, quantization: str) -> Matrix:
-        if quantization == "none" or FastPath.PRODUCTS not in self.paths:
+        if FastPath.PRODUCTS not in self.paths:
             return super().matrix(source, quantization)
         matrix: Matrix = TRITON_MATRICES[quantization](source, self.device, self.dtype)
         return matrix
 
     def load_module(self, part: str, weights: Weights) -> Any:
         if FastPath.FUSED in self.paths:
-            return load_dense(self, part, weights)
+            return load_decoder_part(self, part, weights)
         return super().load_module(part, weights)
 
     def reserve(self, *shape: int) -> Tensor:
@@ -62,8 +66,8 @@ class FastBackend(Backend):
     ) -> Segment:
         segment: Segment
         if FastPath.FUSED in self.paths:
-            dense = DenseParts.of(self.blueprint, parts, layers)
-            segment = DenseSegment(self.blueprint, dense, self.cache(layers, blocks))
+            decoder = decoder_of(self.blueprint, parts, layers)
+            segment = DecoderSegment(decoder, self.cache(layers, blocks))
         else:
             segment = super().segment(parts, layers, blocks, slots)
         self._warm_up(segment)
@@ -71,14 +75,16 @@ class FastBackend(Backend):
             try:
                 return self._graphed(segment, layers)
             except Exception as error:
-                warn_without(FastPath.GRAPHS.value, repr(error))
+                if self._warm_rows:  # A trial at load is reported by whoever runs it.
+                    warn_without(FastPath.GRAPHS.value, repr(error))
+                self.lost_paths[FastPath.GRAPHS.value] = repr(error)
                 self.paths.remove(FastPath.GRAPHS)
         return segment
 
     def _warm_up(self, segment: Segment) -> None:
         """Compiles now what a request would wait for. The cache is new, so block 0 is free."""
-        for rows in self._warm_rows:
-            chunk = Chunk([0] * rows, 0, [0] * blocks_for(rows), samples=rows)
+        for rows in reversed(self._warm_rows):
+            chunk = Chunk([0] * rows, 0, [0] * blocks_for(rows), min(rows, MAX_BATCH_SAMPLES))
             hidden = self._zeros(rows, self.blueprint.config.hidden_size)
             segment(Step.of([chunk], self.device), hidden)
 

@@ -55,24 +55,30 @@ class Recorder:
 class PaddedSteps:
     """One buffer that holds a step of any bucket.
 
-    A padding row has token 0 and slot -1, and belongs to no chunk; a padding span is all -1.
+    A padding row has token 0 and slot -1, and belongs to no chunk; a padding span is all -1, and
+    so is its state slot.
     """
 
     def __init__(self, most_rows: int, device: torch.device) -> None:
-        self._buffer = torch.zeros(8 * most_rows + TABLE_ENTRIES, dtype=torch.int32, device=device)
+        self._buffer = torch.zeros(9 * most_rows + TABLE_ENTRIES, dtype=torch.int32, device=device)
         self._zeros = self._buffer.new_zeros(most_rows)
         self._absent = self._buffer.new_full((4 * most_rows,), -1)
 
     def blank(self, rows: int) -> Step:
         """A step of padding alone. Its tensors show whatever `fill` is later given for `rows`."""
-        self.fill(Step((), *[self._zeros[:0]] * 6), rows)
-        sizes = [rows, rows, rows, rows, 4 * rows, TABLE_ENTRIES]
-        return Step((), *self._buffer[: sum(sizes)].split(sizes))
+        self.fill(Step((), *[self._zeros[:0]] * 7), rows)
+        sizes = [rows, rows, rows, rows, rows, 4 * rows, TABLE_ENTRIES]
+        state_slots, tokens, positions, slots, samples, spans, blocks = self._buffer[
+            : sum(sizes)
+        ].split(sizes)
+        return Step((), tokens, positions, slots, samples, spans, blocks, state_slots)
 
     def fill(self, step: Step, rows: int) -> None:
         """One kernel, in stream order: it cannot overtake a replay that still reads the buffer."""
         spare = rows - len(step.tokens)
+        state_slots = self._zeros[:0] if step.state_slots is None else step.state_slots
         pieces = (
+            *(state_slots, self._absent[: rows - len(state_slots)]),
             *(step.tokens, self._zeros[:spare]),
             *(step.positions, self._zeros[:spare]),
             *(step.slots, self._absent[:spare]),
@@ -80,7 +86,7 @@ class PaddedSteps:
             *(step.spans, self._absent[: 4 * rows - len(step.spans)]),
             step.blocks,
         )
-        torch.cat(pieces, out=self._buffer[: 8 * rows + len(step.blocks)])
+        torch.cat(pieces, out=self._buffer[: 9 * rows + len(step.blocks)])
 
 
 def bucket_for(step: Step, buckets: Sequence[int]) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from enum import Enum
 
 from cake_runtime.model.blueprint import Blueprint
-from cake_runtime.model.dense import is_dense
+from cake_runtime.model.decoder_loader import fits_decoder
 
 log = logging.getLogger(__name__)
 
@@ -14,17 +14,34 @@ class FastPath(Enum):
     """In the order in which they build on each other."""
 
     ATTENTION = "Triton attention"
-    PRODUCTS = "quantised products"
+    PRODUCTS = "Triton products"
+    EXPERTS = "grouped experts"
+    RECURRENCE = "Triton recurrence"
     FUSED = "fused layers"
     GRAPHS = "CUDA graphs"
 
+    @classmethod
+    def of(cls, blueprint: Blueprint) -> list["FastPath"]:
+        """Those that this model has a use for."""
+        useful = {
+            cls.EXPERTS: blueprint.experts() is not None,
+            cls.RECURRENCE: any(map(blueprint.recurrent, range(blueprint.layer_count))),
+            cls.FUSED: fits_decoder(blueprint),
+        }
+        return [path for path in cls if useful.get(path, True)]
+
+    def lacks(self, blueprint: Blueprint, on: Collection["FastPath"]) -> list["FastPath"]:
+        """The paths that this one needs for this model, and that are not on."""
+        without_syncs = FastPath.ATTENTION, FastPath.EXPERTS, FastPath.RECURRENCE
+        needs = {
+            FastPath.EXPERTS: (FastPath.PRODUCTS,),
+            FastPath.FUSED: without_syncs,
+            FastPath.GRAPHS: without_syncs,
+        }.get(self, ())
+        return [path for path in self.of(blueprint) if path in needs and path not in on]
+
     def applies(self, blueprint: Blueprint, quantization: str, on: Collection["FastPath"]) -> bool:
-        return {
-            FastPath.ATTENTION: blueprint.has_ordinary_attention(),
-            FastPath.PRODUCTS: quantization != "none",
-            FastPath.FUSED: FastPath.ATTENTION in on and is_dense(blueprint),
-            FastPath.GRAPHS: FastPath.FUSED in on,
-        }[self]
+        return self in self.of(blueprint) and not self.lacks(blueprint, on)
 
 
 def warn_without(what: str, cause: str) -> None:

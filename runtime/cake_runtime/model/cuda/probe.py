@@ -37,7 +37,9 @@ _BATCHES = (
 class RandomWeights:
     """Weights for any blueprint, made as they are read. They keep activations near 1."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, device: torch.device | None = None) -> None:
+        """On a card, a benchmark's gigabytes are there in seconds."""
+        self._device = device
         tensors = blueprint.skeleton.state_dict()
         self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         # These families add 1 to a norm's weight themselves.
@@ -49,7 +51,7 @@ class RandomWeights:
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
         shape = self._shapes[name]
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(sum(shape), generator=generator)
+        noise = torch.randn(sum(shape), generator=generator).to(self._device)
         if len(shape) == 1:
             return (noise / 4 + self._norm * ("norm" in name))[start:stop]
         # Each row is the one before it, shifted: as good as random here, and it costs nothing.
@@ -86,7 +88,7 @@ def logits(backend: Backend) -> Tensor:
 
 def deviation(found: Tensor, wanted: Tensor) -> float:
     """The relative error of the worst row; NaN if any number is."""
-    return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
+    return float(((found.float() - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
 
 
 def _chunk(slot: int, start: int, end: int) -> Chunk:

@@ -23,7 +23,7 @@ def assert_near(found, wanted, dtype):
     )
 
 
-def compare_attention(spans, heads, kv_heads, dim, window, device, dtype):
+def compare_attention(spans, heads, kv_heads, dim, window, device, dtype, **unusual):
     """`spans` holds each chunk's (start, end). Whatever no request has stored is NaN."""
     blocks = sum(blocks_for(end) for _, end in spans) + 1
     free = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).tolist()
@@ -44,8 +44,13 @@ def compare_attention(spans, heads, kv_heads, dim, window, device, dtype):
     step = Step.of(chunks, device)
     # Transposed, as a stock layer hands them over.
     stacked = noise(heads + 2 * kv_heads, len(step.tokens), dim, device=device, dtype=dtype)
-    qkv = stacked.transpose(0, 1).split([heads, kv_heads, kv_heads], 1)
-    exact_cache, settings = cache.to(torch.float32, copy=True), (step, 1.3 * dim**-0.5, window)
+    *qkv, value = stacked.transpose(0, 1).split([heads, kv_heads, kv_heads], 1)
+    value_dim = unusual.get("value_dim", dim)
+    qkv, cache = [*qkv, value[..., :value_dim]], (cache[0], cache[1, ..., :value_dim].contiguous())
+    sinks = 3 + noise(heads, device=device, dtype=dtype) if unusual.get("sinks") else None
+    settings = step, 1.3 * dim**-0.5, window, unusual.get("cap"), sinks
+    exact_cache = [half.to(torch.float32, copy=True) for half in cache]
     wanted = plain.attend(*(part.float() for part in qkv), exact_cache, *settings)
     assert_near(attention.attend(*qkv, cache, *settings), wanted, dtype)
-    torch.testing.assert_close(cache.float(), exact_cache, atol=0, rtol=0, equal_nan=True)
+    stored = [half.float() for half in cache]
+    torch.testing.assert_close(stored, exact_cache, atol=0, rtol=0, equal_nan=True)

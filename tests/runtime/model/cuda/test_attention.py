@@ -19,6 +19,20 @@ def test_attention_equals_the_plain_one(spans, heads, kv_heads, dim, window, dev
     cases.compare_attention(spans, heads, kv_heads, dim, window, device, dtype)
 
 
+@pytest.mark.parametrize("spans", [MIXED, DECODES], ids=["mixed", "decodes"])
+@pytest.mark.parametrize("unusual", [{"cap": 1.5}, {"sinks": True}, {"value_dim": 16}], ids=str)
+def test_soft_caps_sinks_and_values_of_another_size(spans, unusual, device, dtype):
+    cases.compare_attention(spans, 4, 2, 24, 50, device, dtype, **unusual)
+
+
+def test_a_padding_row_stores_nothing(device, dtype):
+    cache = torch.zeros(2, 2, BLOCK_TOKENS, 1, 16, device=device, dtype=dtype)
+    step, row = Step.of([Chunk([0], 0, [0])], device), cache[0, 0, :1] + 1
+    step.slots.fill_(-1)
+    attention.attend(row, row, row, cache, step, 1.0, None)
+    assert not cache.any()
+
+
 @pytest.mark.parametrize("window", [None, 70])
 def test_keys_split_among_more_programs_than_they_fill(window, device, dtype, monkeypatch):
     tensor_cores = card.card_of(device, dtype).tensor_cores

@@ -1,0 +1,216 @@
+"""Each kernel's own output beside that of plain torch in float32, at the served model's sizes.
+
+A model's logits hide much: the residual stream outweighs what one wrong kernel adds to it.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+
+import torch
+from torch import Tensor
+
+from cake_planner.batching import BLOCK_TOKENS, blocks_for
+from cake_runtime.batch import Chunk
+from cake_runtime.model import attention as plain
+from cake_runtime.model.backend import Backend
+from cake_runtime.model.blueprint import Blueprint, layer_name
+from cake_runtime.model.cuda import (
+    activation,
+    attention,
+    experts,
+    norm,
+    probe,
+    recurrent,
+    recurrent_probe,
+    reference,
+    rope,
+    routing,
+)
+from cake_runtime.model.cuda.matrix import TRITON_MATRICES
+from cake_runtime.model.cuda.paths import FastPath
+from cake_runtime.model.decoder import Activation, DecoderLayer, Mlp
+from cake_runtime.model.decoder_loader import load_decoder_part
+from cake_runtime.model.experts import activation_of
+from cake_runtime.model.matrix import MATRICES, Matrix
+from cake_runtime.model.recurrent import advance
+from cake_runtime.model.step import Step
+from cake_runtime.model.weights import MatrixSource
+
+Comparison = tuple[str, Tensor, Tensor]
+"""What was run, and its rows as the kernel and as plain torch give them."""
+
+WINDOW = 1100
+BATCHES = {
+    "a prompt": ((2300, 2370), (40, 41)),
+    "decoding": ((2999, 3000), (17, 22), (0, 1)),
+}
+"""The (start, end) of each request's chunk."""
+PRODUCT_ROWS = (1, 13, 30, 60, 120, 300)
+EXPERT_ROWS = (1, 13, 120, 300)
+
+_FEATURES = 200
+_EXPERT_WIDTH, _EXPERT_HIDDEN = 64, 128
+_SCORE_SPREAD = 3
+"""A few keys then hold most of the softmax, so one that is missed or added shows."""
+
+
+def comparisons(
+    path: FastPath, blueprint: Blueprint, device: torch.device, dtype: torch.dtype, kind: str
+) -> Iterator[Comparison]:
+    check = _Checks(blueprint, device, dtype, kind)
+    match path:
+        case FastPath.ATTENTION:
+            yield from check.attention()
+        case FastPath.PRODUCTS:
+            yield from check.products()
+        case FastPath.EXPERTS:
+            yield from check.experts()
+        case FastPath.RECURRENCE:
+            stock = next(filter(None, map(blueprint.recurrent, range(blueprint.layer_count))))
+            found = recurrent_probe.outputs(recurrent.advance, stock, device, dtype)
+            yield "a state", found, recurrent_probe.outputs(advance, stock, device, dtype)
+        case FastPath.FUSED:
+            yield from check.fused()
+
+
+class _Checks:
+    def __init__(
+        self, blueprint: Blueprint, device: torch.device, dtype: torch.dtype, kind: str
+    ) -> None:
+        self._blueprint, self._device, self._dtype, self._kind = blueprint, device, dtype, kind
+        self._config = blueprint.config
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def attention(self) -> Iterator[Comparison]:
+        blueprint, config = self._blueprint, self._config
+        heads, kv_heads, dim = config.num_attention_heads, blueprint.kv_heads, blueprint.head_dim
+        # Scores as large as the model's own cap would take all the softmax.
+        cap = float(_SCORE_SPREAD) if getattr(config, "attn_logit_softcapping", None) else None
+        sinks = 2 * _SCORE_SPREAD + self._noise(heads).float() if blueprint.has_sinks() else None
+        for name, spans in BATCHES.items():
+            step, dims = _step(spans, self._device), (dim, blueprint.value_dim)
+            rows, blocks = len(step.tokens), len(step.blocks)
+            cache = tuple(self._noise(blocks, BLOCK_TOKENS, kv_heads, size) for size in dims)
+            fresh = [self._noise(rows, heads, dim), *(self._noise(rows, kv_heads, d) for d in dims)]
+            for window in (None, WINDOW) if getattr(config, "sliding_window", None) else (None,):
+                rest = (cache[0], cache[1]), step, _SCORE_SPREAD * dim**-0.5, window, cap, sinks
+                found = attention.attend(fresh[0], fresh[1], fresh[2], *rest)
+                wanted = plain.attend(fresh[0].float(), fresh[1], fresh[2], *rest)
+                yield name, found.flatten(0, 1), wanted.flatten(0, 1)
+
+    def products(self) -> Iterator[Comparison]:
+        # Routers stay in floats, and the head in int8.
+        for kind in dict.fromkeys((self._kind, "none", "int8" if self._kind == "int4" else "none")):
+            fast, exact = self._matrices(kind, _FEATURES, self._config.hidden_size)
+            for rows in PRODUCT_ROWS:
+                inputs = self._noise(rows, self._config.hidden_size)
+                yield f"{rows} rows", fast(inputs), exact(inputs.float())
+
+    def experts(self) -> Iterator[Comparison]:
+        total, choices = self._blueprint.experts().num_experts, self._config.num_experts_per_tok
+        how = activation_of(self._config) or Activation("silu")
+        up, exact_up = self._matrices(self._kind, total * 2 * _EXPERT_WIDTH, _EXPERT_HIDDEN)
+        down, exact_down = self._matrices(self._kind, total * _EXPERT_HIDDEN, _EXPERT_WIDTH)
+        mlp = Mlp(up, down, how, _EXPERT_WIDTH, total)
+        for rows in EXPERT_ROWS:
+            inputs, own = self._noise(rows, _EXPERT_HIDDEN), torch.arange(rows, device=self._device)
+            shares, chosen = self._noise(rows, total).float().softmax(1).topk(choices)
+            gates = exact_up(inputs.float()).unflatten(1, (total, -1))
+            wanted = torch.zeros_like(inputs, dtype=torch.float32)
+            for picks, share in zip(chosen.T, shares.T, strict=True):
+                outputs = exact_down(reference.activate(gates[own, picks], how))
+                wanted += share[:, None] * outputs.unflatten(1, (total, -1))[own, picks]
+            yield f"{rows} rows", experts.run_experts(mlp, inputs, chosen, shares), wanted
+
+    def fused(self) -> Iterator[Comparison]:
+        small = probe.shrink(self._blueprint)
+        backend = Backend(small, self._device, self._dtype, "none")
+        for index in range(small.layer_count):
+            layer = load_decoder_part(backend, layer_name(index), probe.RandomWeights(small))
+            assert isinstance(layer, DecoderLayer)
+            yield from self._norms(layer)
+            yield from self._rope(layer)
+        assert isinstance(layer, DecoderLayer)
+        how = layer.mlp.activation
+        gates = 4 * self._noise(1, 3, 2 * self._config.hidden_size)
+        found = activation.activate(gates, how, self._dtype)
+        yield "the activation", found, reference.activate(gates[0].float(), how)
+        if layer.router:
+            yield self._router(layer.router.renormalize)
+
+    def _norms(self, layer: DecoderLayer) -> Iterator[Comparison]:
+        hidden, update = 1 + self._noise(2, 3, self._config.hidden_size)
+        after, scale, before = (
+            layer.attention_output_norm,
+            layer.residual_scale,
+            layer.attention_norm,
+        )
+        summed, normed = norm.add_and_norm(hidden, update[None], after, scale, before)
+        yield "the residual", summed, hidden + scale * reference.norm(update.float(), after)
+        yield "the norm", normed, reference.norm(summed.float(), before)
+
+    def _rope(self, layer: DecoderLayer) -> Iterator[Comparison]:
+        block, step = layer.attention, _step(BATCHES["decoding"], self._device)
+        heads, dim = (block.heads, block.kv_heads, block.kv_heads), block.head_dim
+        qkv = 2 * self._noise(len(step.tokens), sum(heads), dim) + 1
+        cache = self._noise(2, len(step.blocks), BLOCK_TOKENS, block.kv_heads, dim)
+        norms = block.query_norm, block.key_norm
+        parts = qkv.flatten(1)[None]
+        query = rope.rotate_and_store(parts, norms, block.rope, step.positions, step.slots, cache)
+        *turned, values = qkv.float().split(heads, 1)
+        wanted = [
+            reference.rotate(
+                reference.norm(x.flatten(1), own).view(x.shape), step.positions, block.rope
+            )
+            for x, own in zip(turned, norms, strict=True)
+        ]
+        found = torch.cat([query, *cache.flatten(1, 2)[:, step.slots]], 1)
+        yield "RoPE", found.flatten(0, 1), torch.cat([*wanted, values], 1).flatten(0, 1)
+
+    def _router(self, renormalize: bool) -> Comparison:
+        total, choices = self._blueprint.experts().num_experts, self._config.num_experts_per_tok
+        parts = self._noise(2, 5, total, dtype=torch.float32)  # In 16 bits, experts would tie.
+        chosen, shares = routing.top_k(parts, choices, renormalize)
+        best, picks = parts.sum(0).softmax(1).topk(choices)
+        none, wanted = torch.zeros_like(parts[0]), best / (best.sum(1, True) if renormalize else 1)
+        return (
+            "the router",
+            none.scatter(1, chosen.T.long(), shares.T),
+            none.scatter(1, picks, wanted),
+        )
+
+    def _matrices(self, kind: str, rows: int, columns: int) -> tuple[Matrix, Matrix]:
+        """The same numbers for Triton, and for plain torch in float32."""
+        weights = _Tensors(
+            weight=self._noise(rows, columns) * columns**-0.5, bias=self._noise(rows) / 4
+        )
+        source = MatrixSource(weights, "matrix", bias=True)
+        fast = TRITON_MATRICES[kind](source, self._device, self._dtype)
+        return fast, MATRICES[kind](source, self._device, torch.float32)
+
+    def _noise(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        kind = dtype or self._dtype
+        return torch.randn(shape, generator=self._generator, device=self._device, dtype=kind)
+
+
+class _Tensors:
+    """The weights of one linear."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        self._tensors = tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.read(name).shape)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
+        return self._tensors[name.rpartition(".")[2]][start:stop]
+
+
+def _step(spans: Sequence[tuple[int, int]], device: torch.device) -> Step:
+    """Each request's blocks run backwards, so a kernel that ignores the table fails."""
+    free = count()
+    tables = [list(islice(free, blocks_for(end)))[::-1] for _, end in spans]
+    pairs = zip(spans, tables, strict=True)
+    return Step.of(
+        [Chunk([0] * (end - start), start, table) for (start, end), table in pairs], device
+    )

@@ -1,0 +1,74 @@
+"""Inline PTX that turns a word of codes into pairs of 16-bit weights, two in each instruction.
+
+Triton's own conversions take three times the instructions, which is slower than reading floats.
+The last operands are the word, and then its factors twice, once for each halfword.
+"""
+
+from typing import NamedTuple
+
+_AND_OR = 0xEA
+"""The truth table of `a & b | c`, for lop3."""
+_BOTH = 0x10001
+
+
+class Half(NamedTuple):
+    """Bit patterns of a 16-bit float."""
+
+    name: str
+    one: int
+    integers: int
+    """The power of two whose last place is 1: a code in its low bits adds itself to it."""
+    exponent_bits: int
+    int4_zero: int
+    """The code that INT4's offset belongs to. bfloat16 rounds least from the middle one."""
+
+
+BFLOAT16 = Half("bf16x2", 0x3F80, 0x4300, 8, 8)
+FLOAT16 = Half("f16x2", 0x3C00, 0x6400, 5, 0)
+
+
+def int4(half: Half) -> str:
+    """The factors are a scale and an offset."""
+    less = (0x8000 | half.integers + half.int4_zero) * _BOTH
+    start = (
+        f"mov.b32 a, {half.one * _BOTH}; mov.b32 b, {less};"
+        "prmt.b32 scale, $5, $6, 0x5410; prmt.b32 offset, $5, $6, 0x7632;"
+    )
+    pairs = [
+        f"shr.b32 w, $4, {4 * j}; {_as_floats('w', 'w', 0x0F, half)}"
+        f"fma.rn.{half.name} w, w, a, b; fma.rn.{half.name} w{j}, w, scale, offset;"
+        for j in range(4)
+    ]
+    return _block(start, pairs)
+
+
+def int8(half: Half) -> str:
+    """A code is its low seven bits less its top one. It has no factors."""
+    pairs = [
+        f"shr.b32 w, $2, {8 * j}; {_as_floats('b', 'w', 0x80, half)}"
+        f"{_as_floats('w', 'w', 0x7F, half)} fma.rn.{half.name} w{j}, b, a, w;"
+        for j in range(2)
+    ]
+    return _block(f"mov.b32 a, {(0x8000 | half.one) * _BOTH};", pairs)
+
+
+def fp8(half: Half) -> str:
+    """A code's bits, moved to their places, give a power of two less. The factor has it."""
+    shift = half.exponent_bits - 4
+    pairs = [
+        f"shl.b32 w, $2, {8 - 8 * j}; and.b32 b, w, {0x8000 * _BOTH}; shr.b32 w, w, {shift};"
+        f"lop3.b32 w, w, {(0x7F00 >> shift) * _BOTH}, b, {_AND_OR};"
+        f"fma.rn.{half.name} w{j}, w, $3, a;"
+        for j in range(2)
+    ]
+    return _block(f"mov.b32 a, {0x8000 * _BOTH};", pairs)
+
+
+def _as_floats(target: str, source: str, mask: int, half: Half) -> str:
+    return f"lop3.b32 {target}, {source}, {mask * _BOTH}, {half.integers * _BOTH}, {_AND_OR};"
+
+
+def _block(start: str, pairs: list[str]) -> str:
+    """Results are written last, since one may share a register with an operand."""
+    results = "".join(f"mov.b32 ${j}, w{j};" for j in range(len(pairs)))
+    return f"{{ .reg .b32 a, b, scale, offset, w, w<4>; {start} {''.join(pairs)} {results} }}"

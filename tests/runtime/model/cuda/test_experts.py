@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from cake_runtime.model.cuda import experts, reference, routing, tiles
+from cake_runtime.model.decoder import Activation, Mlp
+from cake_runtime.model.formats.matrix import Reordered, SideBySide
+from tests.runtime.model.cuda.cases import assert_near, noise
+from tests.runtime.model.cuda.test_matrix import matrices
+
+SILU = Activation("silu")
+
+
+def compare_experts(kind, rows, total, choices, hidden, width, device, dtype, wrap=None):
+    """`wrap` takes a stack for Triton and its plain weights, and gives both changed alike."""
+    stacks = []
+    for features, columns in (2 * width, hidden), (hidden, width):
+        fast, plain = matrices(kind, total * features, columns, True, device, dtype)
+        weights = plain.rows(torch.arange(total * features, device=device)).view(total, -1, columns)
+        stacks.append((*(wrap or (lambda *both: both))(fast, weights), plain.bias.view(total, -1)))
+    (up, ups, up_bias), (down, downs, down_bias) = stacks
+    inputs = noise(rows, hidden, device=device, dtype=dtype)
+    shares, chosen = noise(rows, total, device=device, dtype=torch.float32).softmax(1).topk(choices)
+    shares /= shares.sum(1, keepdim=True)
+    wanted = 0
+    for e in range(total):
+        gated = reference.activate(inputs.float() @ ups[e].T + up_bias[e], SILU)
+        wanted += (shares * (chosen == e)).sum(1, True) * (gated @ downs[e].T + down_bias[e])
+    found = experts.run_experts(Mlp(up, down, SILU, width, total), inputs, chosen, shares)
+    assert_near(found, wanted, dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 19])
+@pytest.mark.parametrize("kind", ["none", "int8", "int4", "fp8"])
+def test_grouped_experts_equal_each_expert_alone(kind, rows, device, dtype):
+    compare_experts(kind, rows, 3, 2, 64, 32, device, dtype)
+
+
+def act_order(stack, weights):
+    seeded = torch.Generator().manual_seed(0)
+    orders = (
+        torch.rand(len(weights), weights.shape[2], generator=seeded).argsort(1).to(weights.device)
+    )
+    scattered = weights.gather(2, orders.argsort(1)[:, None].expand_as(weights))
+    return Reordered(stack, orders.int()), scattered
+
+
+def apart(stack, weights):
+    def expert(index):
+        return lambda inputs: stack(inputs).chunk(len(weights), 1)[index].contiguous()
+
+    return SideBySide([expert(index) for index in range(len(weights))]), weights
+
+
+@pytest.mark.parametrize("grouped", [True, False])
+@pytest.mark.parametrize("wrap", [None, act_order, apart])
+def test_act_order_and_experts_one_by_one(wrap, grouped, device, dtype, monkeypatch):
+    if not grouped:
+        monkeypatch.setattr(tiles, "expert_rows", lambda *_: None)
+    compare_experts("int4", 3, 3, 2, 64, 32, device, dtype, wrap)
+
+
+@pytest.mark.parametrize("spread", [1, 7], ids=["one expert", "all experts"])
+def test_every_pair_lies_in_one_tile_of_its_expert(spread, device):
+    chosen = (torch.arange(2 * 300, device=device) ** 2 // 3 % spread).int().view(2, 300)
+    groups = routing.group_by_expert(chosen, 7, 16)
+    used = groups.experts >= 0
+    pairs, owners = groups.pairs[used], groups.experts[used, None].expand(-1, 16)
+    assert sorted(pairs[pairs >= 0].tolist()) == list(range(600))
+    assert torch.equal(chosen.flatten()[pairs[pairs >= 0]], owners[pairs >= 0])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_top_k_equals_torch_and_nan_picks_real_experts(renormalize, device):
+    parts = noise(2, 4, 11, device=device, dtype=torch.float32)
+    parts[0, 3] = torch.nan
+    chosen, shares = routing.top_k(parts, 3, renormalize)
+    best, picks = parts.sum(0)[:3].softmax(1).topk(3)
+    assert chosen.T[:3].tolist() == picks.tolist()
+    assert_near(shares.T[:3], best / (best.sum(1, True) if renormalize else 1), torch.float32)
+    assert len(set(chosen[:, 3].tolist()) & set(range(11))) == 3

@@ -23,6 +23,7 @@ from cake_runtime.model.stage import Stage
 from cake_runtime.model.weights import MatrixSource
 from cake_runtime.weights.source import CheckpointWeights
 from tests.runtime import packers, tiny
+from tests.runtime.model.cpu.logits import INTEGER_TOLERANCE, deviation
 
 CPU = torch.device("cpu")
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
@@ -131,8 +132,7 @@ def test_a_checkpoint_stays_quantised_and_gives_its_own_logits(tmp_path, family,
         planned = memory.layer_bytes(shape, memory.workload(shape), index)
         assert planned == pytest.approx(held_bytes(layer), rel=0.02 * ("act-order" in format))
         assert planned < 0.3 * held_bytes(model.model.layers[index].state_dict())
-    native = isinstance(BACKENDS["fast"](blueprint), NativeBackend)
-    assert native == (family == "qwen2" and "act-order" not in format)
+    assert isinstance(BACKENDS["fast"](blueprint), NativeBackend)
     with pytest.raises(CakeError, match=r"already quantised .* set quantization to none"):
         memory.workload(shape, quantization="int4")
 
@@ -164,8 +164,16 @@ def test_the_cpu_kernel_reads_every_fp8_number():
 def test_modules_left_in_floats(tmp_path):
     model = quantise(tmp_path, "llama", "awq", "lm_head|embed_tokens|layers.1.|k_proj")
     assert_same(logits(tmp_path, BACKENDS["plain"]), model)
-    with pytest.raises(CakeError, match=r"only some of .*k_proj.* use --eager"):
-        logits(tmp_path, BACKENDS["fast"])
+    assert_same(logits(tmp_path, BACKENDS["fast"]), model)
+
+
+def test_experts_that_are_not_stored_alike_run_on_the_c_step(tmp_path):
+    in_floats = "lm_head|embed_tokens|mlp.gate.|experts.1.|experts.2.up_proj"
+    model = quantise(tmp_path, "qwen3_moe", "gptq-act-order", in_floats, moe_intermediate_size=64)
+    found = logits(tmp_path, BACKENDS["fast"])
+    assert_same(found, model)
+    integer = logits(tmp_path, lambda blueprint: cpu_backend(blueprint, torch.float16, "none"))
+    assert 0.002 < deviation(integer, found) < INTEGER_TOLERANCE
 
 
 def test_a_quantised_head_is_refused(tmp_path):

@@ -1,7 +1,7 @@
 // Attention over the paged KV cache.
 //
-// In a block, one head's keys are stored [dim][BLOCK] and its values [BLOCK][dim], so that both
-// products run along vectors. As in matmul.h, a row's result does not depend on its tile.
+// In a block, one head's keys are stored [key_dim][BLOCK] and its values [BLOCK][value_dim], so
+// that both products run along vectors. As in matmul.h, a row's result does not depend on its tile.
 #pragma once
 #include <math.h>
 
@@ -11,46 +11,64 @@
 #define BLOCK 16
 #define BLOCK_VECS (BLOCK / LANES)
 #define QUERY_ROWS 6
-#define MAX_HEAD_DIM 256
+#define MAX_VALUE_DIM 256  // And a multiple of BLOCK.
 
 struct span { int32_t row, rows, position, table; };
 
-struct attention {
-    const float *queries;  // Already scaled; rows are `query_stride` apart.
-    float *output;
-    const char *keys, *values;
+// See step.py.
+struct step {
+    const int32_t *tokens, *positions, *slots, *sample_rows;
     const struct span *spans;
     const int32_t *blocks;
+    float *hidden, *logits;
+    int32_t rows, samples, spans_count;
+};
+
+// One layer's cache and settings. See `attend` in attention.py.
+struct attention {
+    char *keys, *values;
+    const float *sinks;  // May be null.
+    int32_t heads, kv_heads, key_dim, value_dim, window, kind;
+    float scale, soft_cap;  // A cap of 0 is none.
+};
+
+struct attention_job {
+    const struct attention *attention;
+    const struct step *step;
+    const float *queries;
+    int64_t query_stride;
+    float *output;
     const int32_t *first_tiles;  // Per span, then the total: how many tiles come before it.
-    int spans_count, query_stride, heads, kv_heads, dim, window, kind;
 };
 
 // Up to QUERY_ROWS pairs of a token and a query head, which share one KV head of one request.
 struct queries {
     const float *q[QUERY_ROWS];
     float *out[QUERY_ROWS];
-    int position[QUERY_ROWS];
+    int position[QUERY_ROWS], head[QUERY_ROWS];
     const int32_t *table;
     int kv_head;
 };
 
 // Turns one block's scores into weights, and rescales what the earlier blocks have summed.
-static void soften(float *scores, int first, int position, int window, float *top, vec *total,
-                   float *out, int dim) {
+static void soften(const struct attention *a, float *scores, int first, int position, float *top,
+                   vec *total, float *out) {
     vec masked[BLOCK_VECS];
     ivec above = {0};
     UNROLL for (int v = 0; v < BLOCK_VECS; v++) {
         ivec back;
         UNROLL for (int i = 0; i < LANES; i++) back[i] = -(v * LANES + i);
         back += position - first;
-        masked[v] = choose((back >= 0) & (back < window), ((vec *)scores)[v], splat(-INFINITY));
+        vec score = ((vec *)scores)[v] * a->scale;
+        if (a->soft_cap) score = soft_cap(score, a->soft_cap);
+        masked[v] = choose((back >= 0) & (back < a->window), score, splat(-INFINITY));
         above |= masked[v] > *top;
     }
     if (memcmp(&above, &(ivec){0}, sizeof above)) {
         float highest = *top;
         for (int i = 0; i < BLOCK; i++) highest = MAX(masked[i / LANES][i % LANES], highest);
         const vec shrink = exponential(splat(*top - highest));
-        for (int d = 0; d < dim; d += LANES) *(vec *)(out + d) *= shrink;
+        for (int d = 0; d < a->value_dim; d += LANES) *(vec *)(out + d) *= shrink;
         *total *= shrink;
         *top = highest;
     }
@@ -58,38 +76,41 @@ static void soften(float *scores, int first, int position, int window, float *to
         *total += ((vec *)scores)[v] = exponential(masked[v] - *top);
 }
 
-INLINE void attend_rows(enum kind kind, int rows, const struct attention *a, const struct queries *t) {
-    const int dim = a->dim, last = t->position[rows - 1];
+INLINE void attend_rows(enum kind kind, int rows, const struct attention *a,
+                        const struct queries *t) {
+    const int key_dim = a->key_dim, dim = a->value_dim, last = t->position[rows - 1];
     const int oldest = MAX(0, t->position[0] + 1 - a->window);
-    const int64_t head_bytes = dim * BLOCK * width(kind);
-    float top[QUERY_ROWS], scores[QUERY_ROWS][BLOCK], out[QUERY_ROWS][MAX_HEAD_DIM];
+    const int64_t line = BLOCK * width(kind);
+    float top[QUERY_ROWS], scores[QUERY_ROWS][BLOCK], out[QUERY_ROWS][MAX_VALUE_DIM];
     vec total[QUERY_ROWS];
     for (int r = 0; r < rows; r++) {
-        top[r] = -3e38f;
-        total[r] = splat(0);
+        top[r] = a->sinks ? a->sinks[t->head[r]] : -3e38f;
+        total[r] = (vec){a->sinks ? 1 : 0};
         memset(out[r], 0, dim * sizeof(float));
     }
     for (int first = oldest / BLOCK * BLOCK; first <= last; first += BLOCK) {
-        const int64_t at = ((int64_t)t->table[first / BLOCK] * a->kv_heads + t->kv_head) * head_bytes;
+        const int64_t at = ((int64_t)t->table[first / BLOCK] * a->kv_heads + t->kv_head) * line;
         const int64_t next = t->table[MIN(first + BLOCK, last) / BLOCK];
-        const int64_t ahead = (next * a->kv_heads + t->kv_head) * head_bytes;
+        const int64_t ahead = (next * a->kv_heads + t->kv_head) * line;
+        const char *keys = a->keys + at * key_dim, *values = a->values + at * dim;
+        const char *next_keys = a->keys + ahead * key_dim, *next_values = a->values + ahead * dim;
         vec sums[QUERY_ROWS][BLOCK_VECS];
 
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < BLOCK_VECS; v++)
             sums[r][v] = splat(0);
-        for (int d = 0; d < dim; d++) {
-            __builtin_prefetch(a->keys + ahead + d * BLOCK * width(kind));
-            __builtin_prefetch(a->values + ahead + d * BLOCK * width(kind));
+        for (int d = 0; d < key_dim; d++) {
+            __builtin_prefetch(next_keys + d * line);
+            __builtin_prefetch(next_values + d * line);
             vec key[BLOCK_VECS];
             UNROLL for (int v = 0; v < BLOCK_VECS; v++)
-                key[v] = load(kind, a->keys + at, d * BLOCK + v * LANES);
+                key[v] = load(kind, keys, d * BLOCK + v * LANES);
             UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < BLOCK_VECS; v++)
                 sums[r][v] = fused(key[v], splat(t->q[r][d]), sums[r][v]);
         }
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < BLOCK_VECS; v++)
             ((vec *)scores[r])[v] = sums[r][v];
         UNROLL for (int r = 0; r < rows; r++)
-            soften(scores[r], first, t->position[r], a->window, &top[r], &total[r], out[r], dim);
+            soften(a, scores[r], first, t->position[r], &top[r], &total[r], out[r]);
 
         const int written = MIN(BLOCK, last + 1 - first);  // Later slots may hold anything.
         for (int d = 0; d < dim; d += BLOCK) {
@@ -98,7 +119,7 @@ INLINE void attend_rows(enum kind kind, int rows, const struct attention *a, con
             for (int i = 0; i < written; i++) {
                 vec value[BLOCK_VECS];
                 UNROLL for (int v = 0; v < BLOCK_VECS; v++)
-                    value[v] = load(kind, a->values + at, i * dim + d + v * LANES);
+                    value[v] = load(kind, values, i * dim + d + v * LANES);
                 UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < BLOCK_VECS; v++)
                     sums[r][v] = fused(value[v], splat(scores[r][i]), sums[r][v]);
             }
@@ -112,7 +133,8 @@ INLINE void attend_rows(enum kind kind, int rows, const struct attention *a, con
     }
 }
 
-INLINE void attend_of(enum kind kind, int rows, const struct attention *a, const struct queries *t) {
+INLINE void attend_of(enum kind kind, int rows, const struct attention *a,
+                      const struct queries *t) {
     switch (rows) {
     case 1: return attend_rows(kind, 1, a, t);
     case 2: return attend_rows(kind, 2, a, t);
@@ -123,30 +145,58 @@ INLINE void attend_of(enum kind kind, int rows, const struct attention *a, const
     }
 }
 
-static int tiles_of(const struct span *span, int group) {
-    return CEIL_DIV(span->rows * group, QUERY_ROWS);
-}
-
 static void attention_task(const void *job, int task) {
-    const struct attention *a = job;
-    const int tiles = a->first_tiles[a->spans_count], tile = task % tiles;
+    const struct attention_job *j = job;
+    const struct attention *a = j->attention;
+    const int tiles = j->first_tiles[j->step->spans_count], tile = task % tiles;
     const int group = a->heads / a->kv_heads;
-    int index = 0;
-    while (a->first_tiles[index + 1] <= tile) index++;
-    const struct span *span = &a->spans[index];
-    const int first = (tile - a->first_tiles[index]) * QUERY_ROWS;
+    const int index = range_of(j->first_tiles, j->step->spans_count, tile);
+    const struct span *span = &j->step->spans[index];
+    const int first = (tile - j->first_tiles[index]) * QUERY_ROWS;
     const int rows = MIN(QUERY_ROWS, span->rows * group - first);
 
-    struct queries t = {.table = a->blocks + span->table, .kv_head = task / tiles};
+    struct queries t = {.table = j->step->blocks + span->table, .kv_head = task / tiles};
     for (int r = 0; r < rows; r++) {
         const int64_t token = (first + r) / group, head = t.kv_head * group + (first + r) % group;
-        t.q[r] = a->queries + (span->row + token) * a->query_stride + head * a->dim;
-        t.out[r] = a->output + ((span->row + token) * a->heads + head) * a->dim;
+        t.q[r] = j->queries + (span->row + token) * j->query_stride + head * a->key_dim;
+        t.out[r] = j->output + ((span->row + token) * a->heads + head) * a->value_dim;
         t.position[r] = span->position + token;
+        t.head[r] = head;
     }
     switch (a->kind) {
     case F16: return attend_of(F16, rows, a, &t);
     case BF16: return attend_of(BF16, rows, a, &t);
     default: return attend_of(F32, rows, a, &t);
+    }
+}
+
+// The step's keys and values must be in the cache already.
+static void attend(const struct attention *a, const struct step *step, const float *queries,
+                   int64_t query_stride, float *output) {
+    const int spans = step->spans_count, group = a->heads / a->kv_heads;
+    int32_t first_tiles[spans + 1];
+    first_tiles[0] = 0;
+    for (int i = 0; i < spans; i++)
+        first_tiles[i + 1] = first_tiles[i] + CEIL_DIV(step->spans[i].rows * group, QUERY_ROWS);
+    const struct attention_job job = {a, step, queries, query_stride, output, first_tiles};
+    parallel(attention_task, &job, first_tiles[spans] * a->kv_heads);
+}
+
+INLINE void cache_row_of(enum kind kind, const struct attention a, int slot, const float *keys,
+                         const float *values) {
+    for (int head = 0; head < a.kv_heads; head++, keys += a.key_dim, values += a.value_dim) {
+        const int64_t at = ((int64_t)slot / BLOCK * a.kv_heads + head) * BLOCK;
+        for (int d = 0; d < a.key_dim; d++)
+            store_one(kind, a.keys, at * a.key_dim + d * BLOCK + slot % BLOCK, keys[d]);
+        for (int d = 0; d < a.value_dim; d++)
+            store_one(kind, a.values, (at + slot % BLOCK) * a.value_dim + d, values[d]);
+    }
+}
+
+static void cache_row(const struct attention *a, int slot, const float *keys, const float *values) {
+    switch (a->kind) {
+    case F16: return cache_row_of(F16, *a, slot, keys, values);
+    case BF16: return cache_row_of(BF16, *a, slot, keys, values);
+    default: return cache_row_of(F32, *a, slot, keys, values);
     }
 }

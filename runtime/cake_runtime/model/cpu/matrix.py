@@ -1,13 +1,22 @@
 """A matrix in the order that matmul.h reads."""
 
 import ctypes
+from itertools import pairwise, zip_longest
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from cake_planner.formats import FP8_GROUP
-from cake_runtime.model.cpu.library import KINDS, CMatrix, address
+from cake_runtime.model.cpu.structures import (
+    KINDS,
+    CEmbedCall,
+    CLinear,
+    CMatrix,
+    CMultiplyCall,
+    CSlice,
+)
+from cake_runtime.model.formats.matrix import Reordered, SideBySide
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.quantize import GROUP, int4_groups
 from cake_runtime.model.weights import MatrixSource
@@ -18,9 +27,18 @@ _BITS = {torch.float32: 32, torch.float16: 16, torch.bfloat16: 16, "int8": 8, "f
 
 
 class PackedMatrix(Matrix):
-    """Narrow weights, float32 inputs and outputs."""
+    """Narrow weights, float32 inputs and outputs.
 
-    def __init__(self, library: ctypes.CDLL, source: MatrixSource, kind: torch.dtype | str) -> None:
+    With `integer`, products in int8 and int4 round their inputs to 8 bits: see integer.h.
+    """
+
+    def __init__(
+        self,
+        library: ctypes.CDLL,
+        source: MatrixSource,
+        kind: torch.dtype | str,
+        integer: bool = False,
+    ) -> None:
         super().__init__()
         if kind == "int4":
             int4_groups(source.name, source.columns)
@@ -29,7 +47,8 @@ class PackedMatrix(Matrix):
         padding = -source.rows % _BAND
         height = source.rows + padding
         scale_bytes = 4 * -(-source.columns // FP8_GROUP) if kind == "fp8" else 0
-        panel_bytes = self._panel * (source.columns * _BITS[kind] // 8 + scale_bytes)
+        columns = source.columns + (-source.columns % GROUP if kind == "int8" else 0)
+        panel_bytes = self._panel * (columns * _BITS[kind] // 8 + scale_bytes)
         self._panels = torch.empty(height // self._panel, panel_bytes, dtype=torch.uint8)
         self._scales = torch.empty(height) if kind == "int8" else None
         self._bias = None
@@ -43,30 +62,37 @@ class PackedMatrix(Matrix):
             packed = self._pack(rows.start, *map(_whole_bands, fields))
             first = rows.start // self._panel
             self._panels[first : first + len(packed)] = packed
-        pointers = map(address, (self._panels, self._scales, self._bias))
-        self.layout = CMatrix(*pointers, panel_bytes, KINDS[kind], source.rows, source.columns)
+        self.layout = CMatrix(
+            panels=self._panels,
+            scales=self._scales,
+            bias=self._bias,
+            panel_bytes=panel_bytes,
+            kind=KINDS[kind],
+            outputs=source.rows,
+            inputs=source.columns,
+            integer=integer and kind in ("int8", "int4"),
+        )
+        self._linear = linear_of(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.float().contiguous()
         outputs = torch.empty(*inputs.shape[:-1], self.layout.outputs)
         rows = inputs.numel() // self.layout.inputs
-        self._library.cake_multiply(
-            ctypes.byref(self.layout), address(inputs), address(outputs), rows
-        )
+        CMultiplyCall(linear=self._linear, x=inputs, y=outputs, rows=rows).run(self._library)
         return outputs
 
     def rows(self, indices: Tensor) -> Tensor:
-        indices = indices.int().contiguous()
-        outputs = torch.empty(*indices.shape, self.layout.inputs)
-        self._library.cake_rows(
-            ctypes.byref(self.layout), address(indices), address(outputs), indices.numel()
-        )
+        tokens = indices.int().contiguous()
+        outputs = torch.empty(*tokens.shape, self.layout.inputs)
+        call = CEmbedCall(matrix=self.layout, tokens=tokens, y=outputs, rows=tokens.numel())
+        call.run(self._library)
         return outputs
 
     def _pack(self, first_row: int, weights: Tensor, *factors: Tensor) -> Tensor:
         """The panels of a slab, given as floats, or as codes with their scales and offsets."""
         if self._kind == "int4":
-            words = (weights[:, 0::2] | weights[:, 1::2] << 4).view(torch.int32)
+            low, high = weights.unflatten(1, (-1, 2, 4)).unbind(2)
+            words = (low | high << 4).flatten(1).view(torch.int32)
             groups = (len(weights) // self._panel, weights.shape[1] // GROUP, -1)
             fields = [self._by_panel(field).view(groups) for field in (*factors, words)]
             return torch.cat(fields, 2).flatten(1)
@@ -74,6 +100,7 @@ class PackedMatrix(Matrix):
             return torch.cat([self._by_panel(field) for field in (weights, *factors)], 1)
         if self._scales is not None:
             self._scales[first_row : first_row + len(weights)] = factors[0]
+            weights = functional.pad(weights, (0, -weights.shape[1] % GROUP)).view(torch.int32)
         if self._kind == torch.bfloat16:  # Two vectors' outputs alternate: see `weights_at`.
             lanes = self._library.cake_lanes()
             weights = weights.unflatten(0, (-1, 2, lanes)).transpose(1, 2).flatten(0, 2)
@@ -83,6 +110,35 @@ class PackedMatrix(Matrix):
         """[outputs, inputs] as the bytes of [panels, inputs, outputs of a panel]."""
         panels: Tensor = rows.unflatten(0, (-1, self._panel)).transpose(1, 2)
         return panels.flatten(1).contiguous().view(torch.uint8)
+
+
+def linear_of(matrix: Matrix, experts: int = 1) -> CLinear:
+    """A matrix of the CPU backend, or a stack of experts, as the grouped product takes it."""
+    rows = [_slices(matrix, expert, experts) for expert in range(experts)]
+    for row in rows:
+        for before, after in pairwise(row):
+            after.column = before.column + before.outputs
+    passes = list(zip_longest(*rows, fillvalue=CSlice()))
+    return CLinear(
+        slices=[own for one_pass in passes for own in one_pass],
+        passes=len(passes),
+        experts=experts,
+        inputs=rows[0][0].targets["matrix"].inputs,
+        outputs=sum(own.outputs for own in rows[0]),
+    )
+
+
+def _slices(matrix: Matrix, expert: int, experts: int) -> list[CSlice]:
+    if isinstance(matrix, SideBySide):
+        parts = matrix.matrices if experts == 1 else [matrix.matrices[expert]]
+        return [own for part in parts for own in _slices(part, 0, 1)]
+    order = None
+    if isinstance(matrix, Reordered):
+        order = matrix.orders[expert]
+        matrix = matrix.matrix
+    assert isinstance(matrix, PackedMatrix)
+    outputs = matrix.layout.outputs // experts
+    return [CSlice(matrix=matrix.layout, order=order, first=expert * outputs, outputs=outputs)]
 
 
 def _whole_bands(rows: Tensor) -> Tensor:

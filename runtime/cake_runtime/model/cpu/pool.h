@@ -8,7 +8,10 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "vector.h"
+
 #define SPINS 4096  // About a tenth of a millisecond.
+#define LIGHT_ROWS 8  // Fewer rows of a norm or the like are not worth another thread.
 
 typedef void task_fn(const void *job, int task);
 
@@ -64,12 +67,9 @@ static void *help(void *unused) {
     return unused;
 }
 
-// Stages in one process take turns with the pool.
-static void begin_step(void) { pthread_mutex_lock(&pool.turn); }
-static void end_step(void) { pthread_mutex_unlock(&pool.turn); }
-
 // Runs the tasks from the last to the first, and returns when all are done.
 static void parallel(task_fn *run, const void *job, int tasks) {
+    if (tasks == 0) return;
     if (tasks == 1) return run(job, 0);
     pool.run = run;
     pool.job = job;
@@ -78,6 +78,29 @@ static void parallel(task_fn *run, const void *job, int tasks) {
     wake_sleepers();
     run_tasks();
     wait_until(&pool.unfinished, NONE);
+}
+
+struct rows_job { task_fn *run; const void *job; int rows; };
+
+static void rows_task(const void *job, int task) {
+    const struct rows_job *j = job;
+    for (int row = task * LIGHT_ROWS; row < MIN(j->rows, (task + 1) * LIGHT_ROWS); row++)
+        j->run(j->job, row);
+}
+
+static void for_each_row(task_fn *run, const void *job, int rows) {
+    parallel(rows_task, &(struct rows_job){run, job, rows}, CEIL_DIV(rows, LIGHT_ROWS));
+}
+
+// Which of `count` ranges holds `item`, given where each starts. A range may be empty.
+static int range_of(const int32_t *starts, int count, int item) {
+    int low = 0;
+    while (count - low > 1) {
+        const int middle = (low + count) / 2;
+        if (starts[middle] <= item) low = middle;
+        else count = middle;
+    }
+    return low;
 }
 
 // The pool only grows.

@@ -10,7 +10,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 #include <immintrin.h>
 #define LANES 16
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
@@ -27,7 +27,7 @@ typedef uint16_t half_vec __attribute__((vector_size(2 * LANES), aligned(2)));
 typedef int16_t short_vec __attribute__((vector_size(2 * LANES)));
 typedef int8_t byte_vec __attribute__((vector_size(LANES), aligned(1)));
 
-// Keep in step with KINDS in library.py.
+// Keep in step with KINDS in structures.py.
 enum kind { F32, F16, BF16, INT8, INT4, FP8 };
 
 INLINE vec splat(float x) { return x - (vec){0}; }
@@ -37,7 +37,6 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec from_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE ivec from_u16(const void *p) { return (ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
-INLINE ivec from_i8(const void *p) { return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
 INLINE short_vec widen(const void *p) { return (short_vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
 INLINE vec from_bits(short_vec bits) { return _mm512_cvtph_ps((__m256i)bits); }
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, 0); }
@@ -45,7 +44,6 @@ INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, 0); }
 INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec from_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE ivec from_u16(const void *p) { return (ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
-INLINE ivec from_i8(const void *p) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
 INLINE short_vec widen(const void *p) { return (short_vec)_mm_cvtepi8_epi16(_mm_loadl_epi64(p)); }
 INLINE vec from_bits(short_vec bits) { return _mm256_cvtph_ps((__m128i)bits); }
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, 0); }
@@ -59,7 +57,6 @@ INLINE vec fused(vec a, vec b, vec c) { return a * b + c; }
 #endif
 INLINE vec from_f16(const void *p) { return __builtin_convertvector(*(const f16_vec *)p, vec); }
 INLINE ivec from_u16(const void *p) { return __builtin_convertvector(*(const half_vec *)p, ivec); }
-INLINE ivec from_i8(const void *p) { return __builtin_convertvector(*(const byte_vec *)p, ivec); }
 INLINE short_vec widen(const void *p) { return __builtin_convertvector(*(byte_vec *)p, short_vec); }
 INLINE vec from_bits(short_vec bits) { return __builtin_convertvector((f16_vec)bits, vec); }
 INLINE uint16_t to_f16(float x) { return (union { _Float16 f; uint16_t u; }){.f = x}.u; }
@@ -76,16 +73,28 @@ INLINE vec from_fp8(const void *p) { return from_bits(widen(p) * 128 & ~0x4000);
 
 INLINE int width(enum kind kind) { return kind == F32 ? 4 : kind == INT8 || kind == FP8 ? 1 : 2; }
 
-// LANES elements of an array of any kind but INT4, from element `at` on.
+// LANES elements of an array of floats of any kind, from element `at` on.
 INLINE vec load(enum kind kind, const void *array, int64_t at) {
     const char *p = (const char *)array + at * width(kind);
     switch (kind) {
     case F16: return from_f16(p);
     case BF16: return (vec)((uvec)from_u16(p) << 16);
-    case INT8: return __builtin_convertvector(from_i8(p), vec);
     case FP8: return from_fp8(p);
     default: return *(const vec *)p;
     }
+}
+
+// The next vector of a row that has `left` floats left. Lanes past its end get `filler`.
+INLINE vec load_some(const float *x, int left, float filler) {
+    if (left >= LANES) return *(const vec *)x;
+    float some[LANES];
+    for (int i = 0; i < LANES; i++) some[i] = i < left ? x[i] : filler;
+    return *(vec *)some;
+}
+
+INLINE void store_some(float *y, int left, vec x) {
+    if (left >= LANES) *(vec *)y = x;
+    else for (int i = 0; i < left; i++) y[i] = x[i];
 }
 
 INLINE void store_one(enum kind kind, void *array, int64_t at, float x) {
@@ -116,3 +125,8 @@ INLINE vec exponential(vec x) {
     UNROLL for (int i = 0; i < 7; i++) sum = fused(sum, r, splat(taylor[i]));
     return choose(vanishes, splat(0), sum * (vec)(((uvec)shifted + 127) << 23));
 }
+
+INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(-x)); }
+
+// cap * tanh(x / cap)
+INLINE vec soft_cap(vec x, float cap) { return (2 * sigmoid(x * (2 / cap)) - 1) * cap; }

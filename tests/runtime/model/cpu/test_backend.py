@@ -1,4 +1,4 @@
-import platform
+import weakref
 
 import pytest
 import torch
@@ -7,26 +7,66 @@ from cake_runtime.model.backend import Backend
 from cake_runtime.model.blueprint import Blueprint
 from cake_runtime.model.cpu.backend import NativeBackend, PackedBackend, cpu_backend
 from cake_runtime.model.cpu.library import load_library
+from cake_runtime.model.cpu.structures import CMultiplyCall
+from cake_runtime.model.experts import Experts
 from tests.runtime import tiny
+from tests.runtime.model.cpu.logits import INTEGER_TOLERANCE, PROMPTS, deviation, logits_of
+from tests.runtime.model.cpu.logits import quick_collections as quick_collections
 
-PROMPTS = tiny.random_prompts(130, 5, 33, 64)
-
-
-def logits_of(model, kind, dtype=torch.float32, quantization="none", chunk=23, library=None):
-    def make(blueprint):
-        if kind is Backend:
-            return Backend(blueprint, torch.device("cpu"), dtype, quantization)
-        return kind(library or load_library(), blueprint, dtype, quantization)
-
-    return tiny.staged_logits(tiny.stages_of(model, make), PROMPTS, chunk)
+STOCK = ["deepseek_v3", "qwen3_5_moe_text", "qwen3_5_text"]
+DESCRIBED = [name for name in tiny.ALL_CONFIGS if name not in STOCK]
 
 
-@pytest.mark.parametrize("kind", [NativeBackend, PackedBackend])
-@pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_float32_equals_transformers(name, kind):
-    model = tiny.tiny_model(name)
-    exact = tiny.reference_logits(model, PROMPTS)
-    torch.testing.assert_close(logits_of(model, kind), exact, atol=5e-5, rtol=0)
+def chosen_stages(model):
+    return tiny.stages_of(model, lambda blueprint: cpu_backend(blueprint, torch.float32, "none"))
+
+
+def assert_equals_transformers(stages, model):
+    found = tiny.staged_logits(stages, PROMPTS, 23)
+    torch.testing.assert_close(found, tiny.reference_logits(model, PROMPTS), atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, {}) for name in DESCRIBED),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen3_moe", {"num_experts": 70, "num_experts_per_tok": 9, "moe_intermediate_size": 20}),
+        ("cohere", {"hidden_size": 50, "intermediate_size": 37, "head_dim": 16}),
+        ("gemma3_text", {"head_dim": 256}),
+    ],
+    ids=str,
+)
+def test_the_c_step_equals_transformers(name, settings):
+    model = tiny.tiny_model(name, **settings)
+    stages = chosen_stages(model)
+    assert type(stages[0][0].backend) is NativeBackend and not stages[0][0].backend.lost_paths
+    assert_equals_transformers(stages, model)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [*((name, {}) for name in STOCK), ("gemma2", {"hidden_activation": "gelu"})],
+    ids=str,
+)
+def test_stock_layers_take_the_c_attention_and_experts(monkeypatch, name, settings):
+    monkeypatch.delattr(Experts, "_run")
+    model = tiny.tiny_model(name, **settings)
+    stages = chosen_stages(model)
+    assert type(stages[0][0].backend) is PackedBackend and not stages[0][0].backend.lost_paths
+    assert_equals_transformers(stages, model)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_released_experts_are_freed(name):
+    stages = chosen_stages(tiny.tiny_model(name))
+    tiny.staged_logits(stages, PROMPTS, 70)
+    stage = stages[2][0]
+    mlp = stage._parts["model.layers.3"].mlp
+    weights = weakref.ref((mlp.experts._mlp if name in STOCK else mlp).up._panels)
+    del mlp
+    stage.release()
+    assert weights() is None
 
 
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float16, 0.002), (torch.bfloat16, 0.016)])
@@ -37,42 +77,58 @@ def test_narrow_weights_and_cache_lose_only_their_rounding(dtype, most):
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_quantised_kernels_equal_the_plain_ones(quantization):
-    model = tiny.tiny_model("llama-tied-biased")
-    fast, plain = (logits_of(model, k, quantization=quantization) for k in (NativeBackend, Backend))
-    torch.testing.assert_close(fast, plain, atol=5e-5, rtol=0)
+@pytest.mark.parametrize("name", ["llama-tied-biased", "gemma3_text", "gpt_oss", "granitemoe"])
+def test_quantised_products_are_exact_in_float32_and_near_in_integers(name, quantization):
+    model = tiny.tiny_model(name)
+    exact, plain = (
+        logits_of(model, k, quantization=quantization) for k in (NativeBackend, Backend)
+    )
+    torch.testing.assert_close(exact, plain, atol=5e-5, rtol=0)
+    # float16 alone stays below the lower bound, so this shows that integers were used.
+    integer = logits_of(model, NativeBackend, torch.float16, quantization)
+    assert 0.002 < deviation(integer, plain) < INTEGER_TOLERANCE
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
-@pytest.mark.parametrize("name", ["mistral", "llama-tied-biased"])
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss", "granitemoe"])
 def test_batching_changes_no_bit(name, quantization):
     model = tiny.tiny_model(name)
     alone, *batched = (
-        logits_of(model, NativeBackend, torch.bfloat16, quantization, chunk)
-        for chunk in (1, 5, 130)
+        logits_of(model, NativeBackend, torch.bfloat16, quantization, chunk, prompts=prompts)
+        for chunk, prompts in [(1, PROMPTS[:1]), (5, PROMPTS), (70, PROMPTS)]
     )
-    assert all(torch.equal(alone, logits) for logits in batched)
+    assert torch.equal(*batched) and torch.equal(alone, batched[0][: len(alone)])
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 target")
-def test_the_portable_kernels_agree_with_this_processors():
-    model, portable = tiny.tiny_model("qwen3"), load_library("-march=x86-64")
-    for quantization in ("none", "int4"):
-        ours = logits_of(model, NativeBackend, torch.float16, quantization)
-        theirs = logits_of(model, NativeBackend, torch.float16, quantization, library=portable)
-        torch.testing.assert_close(theirs, ours, atol=5e-3, rtol=0)
+def test_a_router_that_overflows_still_picks_experts_and_spoils_only_its_own_request():
+    model = tiny.tiny_model("mixtral")
+    model.model.embed_tokens.weight[7] = torch.nan
+    logits = logits_of(model, NativeBackend, prompts=[[7], [8, 9]])
+    assert logits[0].isnan().all() and logits[1:].isfinite().all()
 
 
-def test_an_unusual_layer_keeps_its_stock_code():
-    model = tiny.tiny_model("llama", hidden_act="gelu")
-    stages = tiny.stages_of(model, lambda blueprint: cpu_backend(blueprint, torch.float32, "none"))
-    exact = tiny.reference_logits(model, PROMPTS)
-    torch.testing.assert_close(tiny.staged_logits(stages, PROMPTS, 23), exact, atol=5e-5, rtol=0)
+def test_running_out_of_memory_is_an_error_and_the_kernels_go_on():
+    model = tiny.tiny_model("llama")
+    stages = chosen_stages(model)
+    source = tiny.MemoryWeights(model)
+    matrix = stages[0][0].backend.load("model.embed_tokens", source)
+    matrix.layout.integer, matrix.layout.inputs = True, 1 << 30
+    with pytest.raises(MemoryError, match="no memory left"):
+        CMultiplyCall(linear=matrix._linear, rows=1 << 30).run(load_library())
+    assert_equals_transformers(stages, model)
 
 
-def test_without_a_compiler_it_warns_and_runs_plainly(monkeypatch, caplog):
+def test_heads_that_the_kernel_does_not_take_are_reported_and_still_run():
+    model = tiny.tiny_model("qwen3_moe", head_dim=24)
+    stages = chosen_stages(model)
+    assert "24 dimensions" in stages[0][0].backend.lost_paths["C step"]
+    assert_equals_transformers(stages, model)
+
+
+def test_without_a_compiler_it_says_so_and_runs_plainly(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
     load_library.cache_clear()
     blueprint = Blueprint(tiny.tiny_model("llama").config.to_dict())
-    assert type(cpu_backend(blueprint, torch.float32, "none")) is Backend
-    assert "Install gcc" in caplog.text
+    backend = cpu_backend(blueprint, torch.float32, "none")
+    assert type(backend) is Backend
+    assert "Install gcc" in caplog.text and "Install gcc" in backend.lost_paths["CPU kernels"]

@@ -1,0 +1,183 @@
+// One step through a range of layers. decoder.py describes them, and the structures follow it.
+#pragma once
+#include "attention.h"
+#include "mlp.h"
+
+struct norm {
+    const float *weight, *bias;  // The bias may be null.
+    int32_t size, width, centered;
+    float epsilon;
+};
+
+struct rope {
+    const float *frequencies;
+    int32_t pairs, interleaved;
+    float gain;
+};
+
+// A null norm or router is left out.
+struct layer {
+    const struct norm *attention_norm, *query_norm, *key_norm, *attention_output_norm;
+    const struct norm *mlp_norm, *mlp_output_norm;
+    const struct linear *qkv, *output;
+    const struct attention *attention;
+    const struct router *router;
+    const struct mlp *mlp;
+    int32_t rope, parallel;  // `rope` is one of the segment's, or -1.
+    float residual_scale;
+};
+
+struct segment {
+    const struct matrix *embedding;  // Null unless the segment starts the model.
+    const struct layer *layers;
+    const struct rope *ropes;
+    const struct norm *norm;
+    const struct linear *head;  // Null unless it ends the model.
+    int32_t layer_count, rope_count, most_pairs, hidden_size;
+    float embedding_scale, logit_scale, logit_cap;  // A cap of 0 is none.
+};
+
+// What the rows of a phase share.
+struct pass {
+    const struct segment *segment;
+    const struct step *step;
+    float *rotations;  // [rows][ropes][cosines, sines][most_pairs]
+    float *normed, *update;  // Into, and out of, the attention or the MLP.
+    float *qkv;
+    const struct layer *layer;
+    const struct norm *norm;
+};
+
+// `y` may be `x`.
+static void normalize(const struct norm *norm, const float *x, float *y) {
+    const struct norm n = *norm;
+    for (int first = 0, end = n.width; first < n.size; first = end, end += n.width) {
+        vec sum = splat(0), squares = splat(0);
+        if (n.centered)
+            for (int i = first; i < end; i += LANES) sum += load_some(x + i, end - i, 0);
+        const float mean = lane_sum(sum) / n.width;
+        for (int i = first; i < end; i += LANES) {
+            const vec centered = load_some(x + i, end - i, mean) - mean;
+            squares = fused(centered, centered, squares);
+        }
+        const float scale = 1 / sqrtf(lane_sum(squares) / n.width + n.epsilon);
+        for (int i = first; i < end; i++) y[i] = n.weight[i] * ((x[i] - mean) * scale);
+    }
+    if (n.bias) for (int i = 0; i < n.size; i++) y[i] += n.bias[i];
+}
+
+static float *rotation_of(const struct pass *p, int64_t row, int rope) {
+    return p->rotations + (row * p->segment->rope_count + rope) * 2 * p->segment->most_pairs;
+}
+
+static void begin_row(const void *job, int row) {
+    const struct pass *p = job;
+    const struct segment *s = p->segment;
+    for (int index = 0; index < s->rope_count; index++) {
+        const struct rope *rope = &s->ropes[index];
+        float *cosines = rotation_of(p, row, index), *sines = cosines + s->most_pairs;
+        for (int i = 0; i < rope->pairs; i++) {
+            const float angle = p->step->positions[row] * rope->frequencies[i];
+            cosines[i] = cosf(angle) * rope->gain;
+            sines[i] = sinf(angle) * rope->gain;
+        }
+    }
+    if (!s->embedding) return;
+    float *hidden = p->step->hidden + (int64_t)row * s->hidden_size;
+    matrix_row(s->embedding, p->step->tokens[row], hidden);
+    for (int i = 0; i < s->hidden_size; i++) hidden[i] *= s->embedding_scale;
+}
+
+static void norm_row(const void *job, int row) {
+    const struct pass *p = job;
+    const int64_t size = p->segment->hidden_size, at = row * size;
+    if (p->norm) normalize(p->norm, p->step->hidden + at, p->normed + at);
+    else memcpy(p->normed + at, p->step->hidden + at, size * sizeof(float));
+}
+
+static void add_row(const void *job, int row) {
+    const struct pass *p = job;
+    const int64_t size = p->segment->hidden_size;
+    const float scale = p->layer->residual_scale;
+    float *restrict hidden = p->step->hidden + row * size, *update = p->update + row * size;
+    if (p->norm) normalize(p->norm, update, update);
+    for (int i = 0; i < size; i++) hidden[i] += scale * update[i];
+}
+
+INLINE void rotate(float *restrict lows, float *restrict highs, int stride, int pairs,
+                   const float *cosines, const float *sines) {
+    for (int i = 0; i < pairs; i++) {
+        const float low = lows[i * stride], high = highs[i * stride];
+        lows[i * stride] = low * cosines[i] - high * sines[i];
+        highs[i * stride] = high * cosines[i] + low * sines[i];
+    }
+}
+
+// Norms and rotates a row's queries and keys, and caches its keys and values.
+static void qkv_row(const void *job, int row) {
+    const struct pass *p = job;
+    const struct layer *layer = p->layer;
+    const struct attention *a = layer->attention;
+    float *queries = p->qkv + (int64_t)row * layer->qkv->outputs;
+    float *keys = queries + a->heads * a->key_dim, *values = keys + a->kv_heads * a->key_dim;
+    if (layer->query_norm) normalize(layer->query_norm, queries, queries);
+    if (layer->key_norm) normalize(layer->key_norm, keys, keys);
+    if (layer->rope >= 0) {
+        const struct rope rope = p->segment->ropes[layer->rope];
+        const float *cosines = rotation_of(p, row, layer->rope);
+        const float *sines = cosines + p->segment->most_pairs;
+        for (float *head = queries; head < values; head += a->key_dim)
+            if (rope.interleaved) rotate(head, head + 1, 2, rope.pairs, cosines, sines);
+            else rotate(head, head + rope.pairs, 1, rope.pairs, cosines, sines);
+    }
+    cache_row(a, p->step->slots[row], keys, values);
+}
+
+static void each_row_with(const struct norm *norm, task_fn *run, struct pass p) {
+    p.norm = norm;
+    for_each_row(run, &p, p.step->rows);
+}
+
+static void run_layer(struct pass p, const struct layer *layer) {
+    const int rows = p.step->rows;
+    float *attended = scratch_floats(ATTENDED, rows, layer->output->inputs);
+    p.layer = layer;
+    p.qkv = scratch_floats(WIDE, rows, layer->qkv->outputs);
+
+    each_row_with(layer->attention_norm, norm_row, p);
+    multiply(layer->qkv, p.normed, rows, p.qkv);
+    for_each_row(qkv_row, &p, rows);
+    attend(layer->attention, p.step, p.qkv, layer->qkv->outputs, attended);
+    multiply(layer->output, attended, rows, p.update);
+    each_row_with(layer->attention_output_norm, add_row, p);
+
+    if (!layer->parallel) each_row_with(layer->mlp_norm, norm_row, p);
+    if (!layer->router) run_mlp(layer->mlp, p.normed, rows, p.update);
+    else run_experts(layer->mlp, route(layer->router, p.normed, rows), p.normed, rows, p.update);
+    each_row_with(layer->mlp_output_norm, add_row, p);
+}
+
+static void logits_row(const void *job, int row) {
+    const struct pass *p = job;
+    const struct segment s = *p->segment;
+    const int size = s.head->outputs;
+    float *logits = p->step->logits + (int64_t)row * size;
+    for (int i = 0; i < size; i += LANES) {
+        const vec scaled = load_some(logits + i, size - i, 0) * s.logit_scale;
+        store_some(logits + i, size - i, s.logit_cap ? soft_cap(scaled, s.logit_cap) : scaled);
+    }
+}
+
+static void run_segment(const struct segment *s, const struct step *step) {
+    const int64_t size = s->hidden_size;
+    const struct pass p = {
+        s, step, scratch_floats(ROTATIONS, step->rows, s->rope_count * 2 * s->most_pairs),
+        scratch_floats(NORMED, step->rows, size), scratch_floats(UPDATE, step->rows, size)};
+    for_each_row(begin_row, &p, step->rows);
+    for (int i = 0; i < s->layer_count; i++) run_layer(p, &s->layers[i]);
+    if (!s->head) return;
+    for (int i = 0; i < step->samples; i++)
+        normalize(s->norm, step->hidden + step->sample_rows[i] * size, p.normed + i * size);
+    multiply(s->head, p.normed, step->samples, step->logits);
+    if (s->logit_scale != 1 || s->logit_cap) parallel(logits_row, &p, step->samples);
+}

@@ -1,0 +1,232 @@
+"""Hands the description of `model.decoder` to the C kernels: whole, or a piece of a stock layer."""
+
+import ctypes
+import math
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from cake_runtime.model.attention import Cache
+from cake_runtime.model.cpu.matrix import PackedMatrix, linear_of
+from cake_runtime.model.cpu.structures import (
+    FUNCTIONS,
+    KINDS,
+    CAttendCall,
+    CAttention,
+    CExpertsCall,
+    CLayer,
+    CMlp,
+    CNorm,
+    CRope,
+    CRouter,
+    CRunCall,
+    CSegment,
+    CStep,
+)
+from cake_runtime.model.decoder import Decoder, DecoderLayer, Mlp, Norm, Rope, Router
+from cake_runtime.model.matrix import Matrix
+from cake_runtime.model.step import Step
+
+_NO_WINDOW = 1 << 30
+
+
+class NativeSegment:
+    """A `Segment` that is one call. `cache` holds the keys and the values of each layer."""
+
+    def __init__(
+        self, library: ctypes.CDLL, decoder: Decoder, hidden_size: int, cache: Tensor
+    ) -> None:
+        self._library = library
+        embedding, head = decoder.embedding, decoder.head
+        ropes: list[Rope] = []
+        layers = [_layer(*pair, ropes) for pair in zip(decoder.layers, cache, strict=True)]
+        table = embedding and embedding.matrix
+        assert isinstance(table, PackedMatrix | None)
+        logits = head and linear_of(head.matrix)
+        self._vocabulary = logits.outputs if logits else 0
+        self._layout = CSegment(
+            embedding=table and table.layout,
+            layers=layers,
+            ropes=list(map(_rope, ropes)),
+            norm=head and _norm(head.norm),
+            head=logits,
+            layer_count=len(layers),
+            rope_count=len(ropes),
+            most_pairs=max((len(rope.frequencies) for rope in ropes), default=0),
+            hidden_size=hidden_size,
+            embedding_scale=embedding.scale if embedding else 1,
+            logit_scale=head.scale if head else 1,
+            logit_cap=(head and head.soft_cap) or 0,
+        )
+
+    def __call__(self, step: Step, hidden: Tensor | None) -> Tensor:
+        state = torch.empty(len(step.tokens), self._layout.hidden_size)
+        if hidden is not None:
+            state.copy_(hidden)
+        logits = torch.empty(len(step.sample_rows), self._vocabulary)
+        CRunCall(segment=self._layout, step=_step(step, state, logits)).run(self._library)
+        return logits if self._vocabulary else state
+
+
+class NativeExperts:
+    """A `RunExperts`."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self._layouts: WeakKeyDictionary[Matrix, CMlp] = WeakKeyDictionary()
+
+    def __call__(self, mlp: Mlp, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        if mlp.up not in self._layouts:
+            self._layouts[mlp.up] = _mlp(mlp)
+        outputs = torch.empty(hidden.shape)
+        CExpertsCall(
+            mlp=self._layouts[mlp.up],
+            chosen=chosen.int().contiguous(),
+            shares=_floats(shares),
+            x=_floats(hidden),
+            y=outputs,
+            rows=len(hidden),
+            top_k=chosen.shape[1],
+        ).run(self._library)
+        return outputs
+
+
+def attend(
+    library: ctypes.CDLL,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Cache,
+    step: Step,
+    scale: float,
+    window: int | None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """As `attention.attend`, but it keeps each block of the cache in an order of its own."""
+    rows, heads, _ = query.shape
+    outputs = torch.empty(rows, heads, value.shape[2])
+    CAttendCall(
+        attention=_attention(cache, heads, scale, window, cap, sinks),
+        step=_step(step),
+        queries=_floats(query),
+        keys=_floats(key),
+        values=_floats(value),
+        y=outputs,
+    ).run(library)
+    return outputs
+
+
+def _step(step: Step, hidden: Tensor | None = None, logits: Tensor | None = None) -> CStep:
+    return CStep(
+        tokens=step.tokens,
+        positions=step.positions,
+        slots=step.slots,
+        sample_rows=step.sample_rows,
+        spans=step.spans,
+        blocks=step.blocks,
+        hidden=hidden,
+        logits=logits,
+        rows=len(step.tokens),
+        samples=len(step.sample_rows),
+        spans_count=len(step.chunks),
+    )
+
+
+def _layer(layer: DecoderLayer, cache: Cache, ropes: list[Rope]) -> CLayer:
+    own = layer.attention
+    return CLayer(
+        attention_norm=_norm(layer.attention_norm),
+        query_norm=_norm(own.query_norm),
+        key_norm=_norm(own.key_norm),
+        attention_output_norm=_norm(layer.attention_output_norm),
+        mlp_norm=_norm(layer.mlp_norm),
+        mlp_output_norm=_norm(layer.mlp_output_norm),
+        qkv=linear_of(own.qkv),
+        output=linear_of(own.output),
+        attention=_attention(cache, own.heads, own.scale, own.window, own.soft_cap, own.sinks),
+        router=layer.router and _router(layer.router),
+        mlp=_mlp(layer.mlp),
+        rope=_index_among(ropes, own.rope) if own.rope else -1,
+        parallel=layer.parallel,
+        residual_scale=layer.residual_scale,
+    )
+
+
+def _index_among(ropes: list[Rope], rope: Rope) -> int:
+    """Adds it if it is new. Layers that rotate alike share a step's sines and cosines."""
+    for index, other in enumerate(ropes):
+        alike = (other.gain, other.interleaved) == (rope.gain, rope.interleaved)
+        if alike and torch.equal(other.frequencies, rope.frequencies):
+            return index
+    ropes.append(rope)
+    return len(ropes) - 1
+
+
+def _attention(
+    cache: Cache,
+    heads: int,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    sinks: Tensor | None,
+) -> CAttention:
+    keys, values = cache
+    return CAttention(
+        keys=keys,
+        values=values,
+        sinks=None if sinks is None else _floats(sinks),
+        heads=heads,
+        kv_heads=keys.shape[2],
+        key_dim=keys.shape[3],
+        value_dim=values.shape[3],
+        window=min(window or _NO_WINDOW, _NO_WINDOW),
+        kind=KINDS[keys.dtype],
+        scale=scale,
+        soft_cap=cap or 0,
+    )
+
+
+def _mlp(mlp: Mlp) -> CMlp:
+    activation = mlp.activation
+    return CMlp(
+        up=linear_of(mlp.up, mlp.experts),
+        down=linear_of(mlp.down, mlp.experts),
+        function=FUNCTIONS[activation.function],
+        gated=activation.gated,
+        alpha=activation.alpha,
+        limit=math.inf if activation.limit is None else activation.limit,
+        up_offset=activation.up_offset,
+    )
+
+
+def _router(router: Router) -> CRouter:
+    linear = linear_of(router.matrix)
+    return CRouter(linear=linear, top_k=router.top_k, renormalize=router.renormalize)
+
+
+def _norm(norm: Norm | None) -> CNorm | None:
+    if norm is None:
+        return None
+    return CNorm(
+        weight=norm.weight,
+        bias=norm.bias,
+        size=len(norm.weight),
+        width=norm.width,
+        centered=norm.centered,
+        epsilon=norm.epsilon,
+    )
+
+
+def _rope(rope: Rope) -> CRope:
+    return CRope(
+        frequencies=rope.frequencies,
+        pairs=len(rope.frequencies),
+        interleaved=rope.interleaved,
+        gain=rope.gain,
+    )
+
+
+def _floats(tensor: Tensor) -> Tensor:
+    return tensor.float().contiguous()

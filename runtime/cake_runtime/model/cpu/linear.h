@@ -1,0 +1,167 @@
+// The grouped product: each row times its own expert's weights, in one phase for all experts.
+// An ordinary linear layer is a stack of one expert.
+#pragma once
+#include "integer.h"
+#include "matmul.h"
+#include "scratch.h"
+
+#define TASK_ROWS 96
+
+// The outputs from `first` on of a matrix, which go to the columns from `column` on of a result.
+struct slice {
+    const struct matrix *matrix;
+    const int32_t *order;  // The input that each column of the matrix takes; null for its own.
+    int32_t first, outputs, column;
+};
+
+// An expert has one slice, unless its parts are stored differently. Each then takes a pass.
+struct linear {
+    const struct slice *slices;  // [passes][experts]. An unused one has no outputs.
+    int32_t passes, experts, inputs, outputs;
+};
+
+// The rows of a product, sorted by expert.
+struct batch {
+    const float *x;
+    int64_t stride;
+    const int32_t *first_rows;  // Per expert, then the total.
+    const int32_t *sources;     // Each one's row in `x`; null for its own.
+};
+
+struct product {
+    const struct linear *linear;
+    const struct slice *slices;
+    struct batch batch;
+    float *y;
+    const int32_t *first_tasks;  // Per expert, then the total.
+    char *prepared;
+    int64_t prepared_bytes;  // Of one row.
+};
+
+// The size of a row in the form that the slice's tiles read. 0 if they read it where it is.
+static int64_t prepared_bytes(const struct slice *s) {
+    const int64_t groups = CEIL_DIV(s->matrix->inputs, GROUP);
+    if (s->matrix->integer) return groups * sizeof(struct rounded_group);
+    if (s->matrix->kind == INT4) return groups * sizeof(struct int4_inputs);
+    return s->order ? s->matrix->inputs * sizeof(float) : 0;
+}
+
+static const float *source_row(const struct batch *b, int row) {
+    return b->x + (b->sources ? b->sources[row] : row) * b->stride;
+}
+
+static void prepare_row(const void *job, int row) {
+    const struct product *p = job;
+    const struct slice *s = &p->slices[range_of(p->batch.first_rows, p->linear->experts, row)];
+    if (!s->outputs) return;
+    const int inputs = p->linear->inputs;
+    const float *x = source_row(&p->batch, row);
+    float reordered[s->order ? inputs : 1];
+    if (s->order) {
+        for (int k = 0; k < inputs; k++) reordered[k] = x[s->order[k]];
+        x = reordered;
+    }
+    void *prepared = p->prepared + row * p->prepared_bytes;
+    if (s->matrix->integer) round_row(x, inputs, prepared);
+    else if (s->matrix->kind == INT4) prepare_int4(x, inputs, prepared);
+    else if (s->order) memcpy(prepared, x, inputs * sizeof(float));
+}
+
+// A slice may begin and end anywhere in a band.
+static void finish(const struct slice *s, const vec *sums, int vecs, int out, float *y) {
+    const struct matrix *m = s->matrix;
+    for (int v = 0; v < vecs; v++, out += LANES) {
+        const int at = out - s->first;
+        vec sum = sums[v];
+        if (m->scales) sum *= load(F32, m->scales, out);
+        if (m->bias) sum += load(F32, m->bias, out);
+        if (at >= 0) store_some(y + at, s->outputs - at, sum);
+        else for (int i = -at; i < MIN(LANES, s->outputs - at); i++) y[at + i] = sum[i];
+    }
+}
+
+INLINE void band(enum kind kind, int integer, int rows, int panels, const struct product *p,
+                 const struct slice *s, int row, int out) {
+    const struct matrix *m = s->matrix;
+    const void *x[TILE_ROWS];
+    UNROLL for (int r = 0; r < rows; r++)
+        x[r] = prepared_bytes(s) ? p->prepared + (row + r) * p->prepared_bytes
+                                 : (const char *)source_row(&p->batch, row + r);
+    ROLLED for (int end = out + BAND; out < end; out += panels * PANEL) {
+        const char *weights = m->panels + out / PANEL * m->panel_bytes;
+        tile_sums results;
+        if (integer) integer_tile(kind, rows, panels, m, weights, (void *)x, results);
+        else if (kind == INT4) int4_tile(rows, panels, m, weights, (void *)x, results);
+        else if (kind == FP8) fp8_tile(rows, panels, m, weights, (void *)x, results);
+        else float_tile(kind, rows, panels, m, weights, (void *)x, 0, m->inputs, results);
+        for (int64_t r = 0; r < rows; r++) {
+            float *y = p->y + (row + r) * p->linear->outputs + s->column;
+            finish(s, results[r], panels * PANEL_VECS, out, y);
+        }
+    }
+}
+
+INLINE void bands_of(enum kind kind, int integer, const struct product *p, const struct slice *s,
+                     int row, int end, int out) {
+    const int most = integer ? INTEGER_ROWS : TILE_ROWS;
+    for (int rows; row < end; row += rows) {
+        rows = CEIL_DIV(end - row, CEIL_DIV(end - row, most));
+        // Few rows take several panels at once: a sum must wait for its own last step.
+        if (rows == 1) band(kind, integer, 1, BAND / PANEL, p, s, row, out);
+        else if (rows == 2) band(kind, integer, 2, 2, p, s, row, out);
+        else if (rows == 3) band(kind, integer, 3, 1, p, s, row, out);
+        else if (rows == 4 || most == 4) band(kind, integer, 4, 1, p, s, row, out);
+        else if (rows == 5) band(kind, integer, 5, 1, p, s, row, out);
+        else band(kind, integer, 6, 1, p, s, row, out);
+    }
+}
+
+static int band_count(const struct slice *s) {
+    return CEIL_DIV(s->first + s->outputs, BAND) - s->first / BAND;
+}
+
+static void product_task(const void *job, int task) {
+    const struct product *p = job;
+    const int expert = range_of(p->first_tasks, p->linear->experts, task);
+    const struct slice *s = &p->slices[expert];
+    const int own = task - p->first_tasks[expert], bands = band_count(s);
+    const int out = (s->first / BAND + own % bands) * BAND;
+    const int row = p->batch.first_rows[expert] + own / bands * TASK_ROWS;
+    const int end = MIN(row + TASK_ROWS, p->batch.first_rows[expert + 1]);
+    const struct matrix *m = s->matrix;
+    if (m->integer && m->kind == INT8) return bands_of(INT8, 1, p, s, row, end, out);
+    if (m->integer) return bands_of(INT4, 1, p, s, row, end, out);
+    switch (m->kind) {
+    case F32: return bands_of(F32, 0, p, s, row, end, out);
+    case F16: return bands_of(F16, 0, p, s, row, end, out);
+    case BF16: return bands_of(BF16, 0, p, s, row, end, out);
+    case INT8: return bands_of(INT8, 0, p, s, row, end, out);
+    case INT4: return bands_of(INT4, 0, p, s, row, end, out);
+    case FP8: return bands_of(FP8, 0, p, s, row, end, out);
+    }
+}
+
+// `y` gets the rows in the batch's order.
+static void multiply_grouped(const struct linear *linear, struct batch batch, float *y) {
+    const int experts = linear->experts, rows = batch.first_rows[experts];
+    for (int pass = 0; pass < linear->passes; pass++) {
+        int32_t first_tasks[experts + 1];
+        struct product p = {linear, linear->slices + pass * experts, batch, y, first_tasks};
+        first_tasks[0] = 0;
+        for (int e = 0; e < experts; e++) {
+            const int own_rows = batch.first_rows[e + 1] - batch.first_rows[e];
+            const int tasks = CEIL_DIV(own_rows, TASK_ROWS) * band_count(&p.slices[e]);
+            first_tasks[e + 1] = first_tasks[e] + tasks;
+            if (tasks) p.prepared_bytes = MAX(p.prepared_bytes, prepared_bytes(&p.slices[e]));
+        }
+        if (p.prepared_bytes) {
+            p.prepared = scratch(PREPARED, rows, p.prepared_bytes);
+            for_each_row(prepare_row, &p, rows);
+        }
+        parallel(product_task, &p, first_tasks[experts]);
+    }
+}
+
+static void multiply(const struct linear *linear, const float *x, int rows, float *y) {
+    multiply_grouped(linear, (struct batch){x, linear->inputs, (int32_t[]){0, rows}}, y);
+}

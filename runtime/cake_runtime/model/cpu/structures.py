@@ -1,0 +1,148 @@
+"""The structures of the C sources, field for field."""
+
+import ctypes
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+KINDS: dict[torch.dtype | str, int] = {
+    torch.float32: 0,
+    torch.float16: 1,
+    torch.bfloat16: 2,
+    "int8": 3,
+    "int4": 4,
+    "fp8": 5,
+}
+FUNCTIONS = {"silu": 0, "gelu_tanh": 1}
+
+
+def address(tensor: Tensor | None) -> c_void_p:
+    """The caller keeps the tensor alive."""
+    return c_void_p(None if tensor is None else tensor.data_ptr())
+
+
+class CStructure(Structure):
+    """A pointer is given as a tensor, a structure, a list of structures, or None for null."""
+
+    def __init__(self, *values: Any, **fields: Any) -> None:
+        self.targets: dict[str, Any] = {}
+        """What the pointers point at, which must live as long as they do."""
+        self._arrays: list[ctypes.Array[Any]] = []
+        for name, value in fields.items():
+            if isinstance(value, Tensor | Structure | list):
+                self.targets[name], fields[name] = value, self._address(value)
+        super().__init__(*values, **fields)
+
+    def _address(self, target: Tensor | Structure | list[Structure]) -> int | None:
+        if isinstance(target, Tensor):
+            assert target.is_contiguous()
+            return target.data_ptr()
+        if isinstance(target, Structure):
+            return ctypes.addressof(target)
+        if not target:
+            return None
+        self._arrays.append((type(target[0]) * len(target))(*target))
+        return ctypes.addressof(self._arrays[-1])
+
+
+def _fields(pointers: str, integers: str = "", floats: str = "") -> list[tuple[str, Any]]:
+    kinds = (pointers, c_void_p), (integers, c_int32), (floats, c_float)
+    return [(name, kind) for names, kind in kinds for name in names.split()]
+
+
+class CMatrix(CStructure):
+    _fields_ = (
+        *_fields("panels scales bias"),
+        ("panel_bytes", c_int64),
+        *_fields("", "kind outputs inputs integer"),
+    )
+
+
+class CSlice(CStructure):
+    _fields_ = _fields("matrix order", "first outputs column")
+
+
+class CLinear(CStructure):
+    _fields_ = _fields("slices", "passes experts inputs outputs")
+
+
+class CMlp(CStructure):
+    _fields_ = _fields("up down", "function gated", "alpha limit up_offset")
+
+
+class CRouter(CStructure):
+    _fields_ = _fields("linear", "top_k renormalize")
+
+
+class CAttention(CStructure):
+    _fields_ = _fields(
+        "keys values sinks", "heads kv_heads key_dim value_dim window kind", "scale soft_cap"
+    )
+
+
+class CNorm(CStructure):
+    _fields_ = _fields("weight bias", "size width centered", "epsilon")
+
+
+class CRope(CStructure):
+    _fields_ = _fields("frequencies", "pairs interleaved", "gain")
+
+
+class CLayer(CStructure):
+    _fields_ = _fields(
+        "attention_norm query_norm key_norm attention_output_norm mlp_norm mlp_output_norm "
+        "qkv output attention router mlp",
+        "rope parallel",
+        "residual_scale",
+    )
+
+
+class CSegment(CStructure):
+    _fields_ = _fields(
+        "embedding layers ropes norm head",
+        "layer_count rope_count most_pairs hidden_size",
+        "embedding_scale logit_scale logit_cap",
+    )
+
+
+class CStep(CStructure):
+    _fields_ = _fields(
+        "tokens positions slots sample_rows spans blocks hidden logits", "rows samples spans_count"
+    )
+
+
+class CCall(CStructure):
+    """The arguments of a function in kernels.c."""
+
+    function: ClassVar[str]
+
+    def run(self, library: ctypes.CDLL) -> None:
+        if getattr(library, self.function)(ctypes.byref(self)):
+            raise MemoryError("there is no memory left for this batch's activations")
+
+
+class CRunCall(CCall):
+    function = "cake_run"
+    _fields_ = _fields("segment step")
+
+
+class CMultiplyCall(CCall):
+    function = "cake_multiply"
+    _fields_ = _fields("linear x y", "rows")
+
+
+class CEmbedCall(CCall):
+    function = "cake_embed"
+    _fields_ = _fields("matrix tokens y", "rows")
+
+
+class CExpertsCall(CCall):
+    function = "cake_experts"
+    _fields_ = _fields("mlp chosen shares x y", "rows top_k")
+
+
+class CAttendCall(CCall):
+    function = "cake_attend"
+    _fields_ = _fields("attention step queries keys values y")

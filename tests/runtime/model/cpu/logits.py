@@ -1,0 +1,38 @@
+"""A tiny model's logits through one kind of CPU backend."""
+
+import gc
+
+import pytest
+import torch
+
+from cake_runtime.model.backend import Backend
+from cake_runtime.model.cpu.library import load_library
+from tests.runtime import tiny
+
+PROMPTS = tiny.random_prompts(70, 5, 33, 64)
+INTEGER_TOLERANCE = 0.03
+"""Of the logits' norm. docs/performance.md states it."""
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Each load collects garbage, which is slow over all that transformers has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def logits_of(
+    model, kind, dtype=torch.float32, quantization="none", chunk=23, library=None, prompts=PROMPTS
+):
+    def make(blueprint):
+        if kind is Backend:
+            return Backend(blueprint, torch.device("cpu"), dtype, quantization)
+        return kind(library or load_library(), blueprint, dtype, quantization)
+
+    return tiny.staged_logits(tiny.stages_of(model, make, ("0", "1-3")), prompts, chunk)
+
+
+def deviation(found, wanted):
+    """The median over rows, since a near tie in a router may send a row to another expert."""
+    return ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).median()

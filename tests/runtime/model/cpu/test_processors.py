@@ -1,0 +1,136 @@
+"""The kernels of every kind of processor, against the plain path.
+
+All are compiled. Those for x86 run where the processor has their instructions, and those for Arm
+run under qemu-user.
+"""
+
+import platform
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from cake_runtime.model.backend import Backend
+from cake_runtime.model.cpu.backend import NativeBackend, PackedBackend
+from cake_runtime.model.cpu.library import load_library
+from cake_runtime.model.cpu.matrix import PackedMatrix
+from cake_runtime.model.matrix import MATRICES
+from cake_runtime.model.weights import MatrixSource
+from tests.runtime import tiny
+from tests.runtime.model.cpu import emulator
+from tests.runtime.model.cpu.logits import INTEGER_TOLERANCE, deviation, logits_of
+from tests.runtime.model.cpu.logits import quick_collections as quick_collections
+
+X86 = {
+    "portable": ("-march=x86-64", []),
+    "avx2": ("-march=haswell", ["avx2", "fma", "f16c"]),
+    "avx-vnni": ("-march=haswell -mavxvnni", ["avx_vnni"]),
+    "avx512": ("-march=skylake-avx512", ["avx512bw", "avx512vl"]),
+    "avx512-vnni": ("-march=cascadelake", ["avx512_vnni"]),
+}
+ARM = {"neon": ("-march=armv8-a", "cortex-a72"), "dotprod": ("-mcpu=neoverse-n1", "neoverse-n1")}
+PROMPTS = tiny.random_prompts(37, 5)
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", params=[*X86, *ARM])
+def library(request, tmp_path_factory):
+    if request.param in ARM:
+        if not (shutil.which(emulator.COMPILER) and shutil.which(emulator.QEMU)):
+            pytest.skip("needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
+        with emulator.arm_library(*ARM[request.param], tmp_path_factory.mktemp("arm")) as emulated:
+            yield emulated
+        return
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("needs Linux on x86")
+    target, features = X86[request.param]
+    built = load_library(target)
+    if lacking := set(features) - set(Path("/proc/cpuinfo").read_text().split()):
+        pytest.skip(f"compiled, but this processor lacks {', '.join(sorted(lacking))}")
+    yield built
+
+
+def source_of(weight, bias):
+    tensors = {"m.weight": weight, "m.bias": bias}
+    return MatrixSource(
+        tiny.MemoryWeights(SimpleNamespace(state_dict=tensors.copy)), "m", bias=True
+    )
+
+
+def random_product(columns):
+    generator = torch.Generator().manual_seed(0)
+    sizes = (75, columns), (75,), (101, columns)
+    weight, bias, inputs = (torch.randn(size, generator=generator) for size in sizes)
+    return source_of(weight / 8, bias), inputs
+
+
+def rounded(inputs):
+    """To 8 bits, with a scale for each 32."""
+    groups = functional.pad(inputs, (0, -inputs.shape[1] % 32)).unflatten(1, (-1, 32))
+    inverse = torch.tensor(127.0) / groups.abs().amax(2, keepdim=True)
+    return ((groups * inverse).round() / inverse).flatten(1)[:, : inputs.shape[1]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "integer"),
+    [
+        *((kind, False) for kind in (torch.float32, torch.float16, torch.bfloat16, "fp8")),
+        *((kind, integer) for kind in ("int8", "int4") for integer in (False, True)),
+    ],
+    ids=str,
+)
+def test_a_product_equals_the_plain_one_in_a_tile_of_any_height(library, kind, integer):
+    source, inputs = random_product(160 if kind == "int4" else 150)
+    if isinstance(kind, str):
+        plain = MATRICES[kind](source, CPU, torch.float32)
+    else:
+        plain = MATRICES["none"](source, CPU, torch.float32)
+        plain.weight = plain.weight.to(kind).float()
+    packed = PackedMatrix(library, source, kind, integer)
+    found = packed(inputs)
+    wanted = plain(rounded(inputs) if integer else inputs)
+    torch.testing.assert_close(found, wanted, atol=2e-5, rtol=0)
+    for rows in range(1, 8):
+        assert torch.equal(packed(inputs[-rows:]), found[-rows:])
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_the_largest_codes_overflow_no_integer_sum(library, kind):
+    weight = torch.ones(2, 64)
+    weight[:, ::32], weight[1] = -1, -1
+    source, inputs = source_of(weight, torch.zeros(2)), torch.tensor([[1.0], [-1.0]]).expand(2, 64)
+    found = PackedMatrix(library, source, kind, integer=True)(inputs)
+    torch.testing.assert_close(found, inputs @ weight.T, atol=0, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_rounding_keeps_zeros_and_hides_no_overflow(library, kind):
+    source, inputs = random_product(64)
+    inputs[0], inputs[1, 40], inputs[2, 40] = 0, torch.nan, torch.inf
+    found = PackedMatrix(library, source, kind, integer=True)(inputs)
+    assert torch.equal(found[0], source.bias)
+    assert not found[1:3].isfinite().any() and found[3:].isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["cohere", "gemma2", "gpt_oss", "deepseek_v3"])
+def test_float32_equals_transformers(library, name):
+    model, kind = tiny.tiny_model(name), PackedBackend if name == "deepseek_v3" else NativeBackend
+    found = logits_of(model, kind, library=library, prompts=PROMPTS)
+    torch.testing.assert_close(found, tiny.reference_logits(model, PROMPTS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantization"), [(torch.bfloat16, "int8"), (torch.float16, "int4")], ids=str
+)
+def test_a_quantised_mixture_is_near_the_plain_one_in_any_batch(library, dtype, quantization):
+    model = tiny.tiny_model("granitemoe")
+    plain = logits_of(model, Backend, torch.float32, quantization, prompts=PROMPTS)
+    whole, chunked = (
+        logits_of(model, NativeBackend, dtype, quantization, chunk, library, PROMPTS)
+        for chunk in (37, 3)
+    )
+    assert deviation(whole, plain) < INTEGER_TOLERANCE
+    assert torch.equal(whole, chunked)

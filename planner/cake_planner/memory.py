@@ -113,13 +113,15 @@ def cache_bytes(shape: ModelShape, workload: Workload, segments: Segments, block
     return blocks * block_bytes(shape, workload, segments) + 4 * state * workload.concurrency
 
 
-def activation_bytes(shape: ModelShape, workload: Workload, segments: Segments) -> int:
+def activation_bytes(
+    shape: ModelShape, workload: Workload, segments: Segments, batch_tokens: int = MAX_BATCH_TOKENS
+) -> int:
     """Headroom for the largest batch. Layers run in turn, so their number does not matter."""
     attention_width = shape.heads * shape.head_dim
     per_token = 4 * shape.hidden_size + 4 * attention_width + 3 * shape.intermediate_size
-    batch = MAX_BATCH_TOKENS * per_token * 4
+    batch = batch_tokens * per_token * 4
     # Plain attention gathers one request's keys and values for every head, and builds a mask.
-    gathered = 2 * attention_width * DTYPE_BYTES[workload.dtype] + MAX_BATCH_TOKENS * 4
+    gathered = 2 * attention_width * DTYPE_BYTES[workload.dtype] + batch_tokens * 4
     # Sampling holds float32 logits, their sorted copy and its int64 indices.
     logits = _samples(shape, segments) * MAX_BATCH_SAMPLES * shape.vocab_size * 16
     return batch + workload.context * gathered + logits
@@ -129,11 +131,17 @@ def needed_blocks(workload: Workload) -> int:
     return blocks_for(workload.context) * workload.concurrency
 
 
-def stage_bytes(shape: ModelShape, workload: Workload, segments: Segments, blocks: int) -> int:
+def stage_bytes(
+    shape: ModelShape,
+    workload: Workload,
+    segments: Segments,
+    blocks: int,
+    batch_tokens: int = MAX_BATCH_TOKENS,
+) -> int:
     return (
         weight_bytes(shape, workload, segments)
         + cache_bytes(shape, workload, segments, blocks)
-        + activation_bytes(shape, workload, segments)
+        + activation_bytes(shape, workload, segments, batch_tokens)
     )
 
 

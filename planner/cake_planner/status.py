@@ -41,6 +41,8 @@ class WorkerStatus(msgspec.Struct, rename="camel", kw_only=True):
     os: str = ""
     tflops: float = 0.0
     """The topology's. Nothing is planned by it."""
+    lost_paths: dict[str, str] = {}
+    """Each fast path that the model could take but its device cannot, with the cause."""
 
 
 class Bottleneck(msgspec.Struct, frozen=True):

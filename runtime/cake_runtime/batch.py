@@ -1,7 +1,11 @@
-"""What the master asks of the stages. A worker keeps no state about requests, so this is all."""
+"""What the master asks of the stages. A worker remembers only its last batch, so this is all."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal
+
+from cake_planner.batching import blocks_for
 
 NOT_FINITE = -1
 """Stands in for a token when a row of logits holds NaN or infinity."""
@@ -34,6 +38,11 @@ class Steering:
     """None asks for no log-probabilities, and 0 for the drawn token's alone."""
     window: int | None = None
     """If set, `seen` is in order, and only this many of the latest tokens and drafts count."""
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    """The bias holds these two already. They tell what the next token will add to it."""
+    undrawn: list[int] = field(default_factory=list)
+    """The tokens of the bias that the reply does not hold, and so have paid no presence penalty."""
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
@@ -42,6 +51,16 @@ class Steering:
     def penalised(self, drafts: list[int]) -> list[int]:
         tokens = self.seen + drafts
         return tokens[-self.window :] if self.window else tokens
+
+    def count(self, token: int) -> None:
+        """Charges a token of the reply its frequency and presence penalties."""
+        if self.frequency_penalty or self.presence_penalty:
+            first = token not in self.bias
+            if token in self.undrawn:
+                first = True
+                self.undrawn.remove(token)
+            penalty = self.frequency_penalty + first * self.presence_penalty
+            self.bias[token] = self.bias.get(token, 0.0) - penalty
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +108,46 @@ class Chunk:
     """Where a model with recurrent layers keeps this request's state. Position 0 starts afresh."""
     steering: Steering | None = None
     trace: Trace | None = None
+    follows: int | None = None
+    """Set if it is sent before its first token is known: the index of its request's chunk in the
+    batch before. It then stands as if that chunk's drafts were all right, its first token is a
+    guess, and its steering lacks what that chunk samples. `fill_in` corrects all this."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.tokens[len(self.tokens) - self.samples + 1 :]
+
+    def accepted(self, sampled: Sequence[int]) -> Sequence[int]:
+        """A token after a draft counts only if the draft is what was sampled in its place."""
+        for index, draft in enumerate(self.drafts):
+            if sampled[index] != draft:
+                return sampled[: index + 1]
+        return sampled
+
+
+def fill_in(chunks: Sequence[Chunk], earlier: Sequence[Chunk], sampled: Sequence[int]) -> None:
+    """Corrects, in place, the chunks that follow the `earlier` batch, now that it has sampled.
+
+    The worker does so before it computes them, and the master to know what was computed.
+    """
+    rows = [0, *accumulate(chunk.samples for chunk in earlier)]
+    for chunk in chunks:
+        if (index := chunk.follows) is None:
+            continue
+        tokens = earlier[index].accepted(sampled[rows[index] : rows[index + 1]])
+        if tokens[-1] == NOT_FINITE:  # Its request ends, so any token will do.
+            continue
+        rejected = earlier[index].samples - len(tokens)
+        if rejected or tokens[-1] != chunk.tokens[0]:
+            chunk.tokens, chunk.samples = [tokens[-1]], 1
+            chunk.start -= rejected
+            del chunk.blocks[blocks_for(chunk.end) :]
+        if how := chunk.steering:
+            if how.seen:
+                how.seen.extend(tokens)
+            for token in tokens:
+                how.count(token)

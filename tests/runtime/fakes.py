@@ -14,7 +14,8 @@ from cake_planner.memory import GIB
 from cake_planner.shape import LayerShape, ModelShape
 from cake_runtime.api.dialects import Dialect
 from cake_runtime.api.language import GenerationConfig
-from cake_runtime.link.messages import Activations, DeviceReport
+from cake_runtime.link.messages import Activations, DeviceReport, Forward, decode, encode
+from cake_runtime.worker.last_step import LastStep
 
 SHAPE = ModelShape(
     family="llama",
@@ -58,6 +59,22 @@ class PagedHistory:
             history = [token for block in chunk.blocks for token in self.cache[block]]
             ends = range(chunk.end - chunk.samples + 1, chunk.end + 1)
             tokens += [next_token(history[:end]) for end in ends]
+        return tokens
+
+
+class Receiver:
+    """A worker's side of the link: it gets copies of the chunks, and fills in their tokens."""
+
+    def __init__(self, compute):
+        self._compute, self._last, self._number = compute, LastStep(), 0
+
+    def run(self, chunks, fails=False):
+        self._number += 1
+        frame = decode(encode(Forward((0, 0), self._number, 0, chunks)))
+        self._last.begin(frame)
+        if fails:
+            return None
+        self._last.end(tokens := self._compute(frame.chunks))
         return tokens
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from cake_planner.batching import MAX_BATCH_TOKENS
 from cake_planner.checkpoint import TensorInfo
 from cake_planner.layers import LayerRange
 from cake_planner.memory import DTYPE_BYTES, Workload
@@ -47,6 +48,8 @@ class DeviceReport(msgspec.Struct, frozen=True):
     """Such as `CUDA 13.0`, or `CPU`."""
     hostname: str = ""
     os: str = ""
+    max_batch_tokens: _Size = MAX_BATCH_TOKENS
+    """The most rows that its kernels take."""
 
 
 class Report(_Message, frozen=True):
@@ -58,6 +61,8 @@ class Report(_Message, frozen=True):
     device: DeviceReport
     cards: Annotated[int, msgspec.Meta(ge=1, le=100)] = 1
     """Card N > 0 is a worker of its own, under the path prefix /N."""
+    async_scheduling: bool = False
+    """It fills in `Chunk.follows`. An older worker would ignore that, and compute the guess."""
 
 
 class Offer(_Message, frozen=True):
@@ -138,6 +143,7 @@ class Assign(_Message, frozen=True):
     blocks: _Size
     eager: bool
     run: Run | None = None
+    batch_tokens: _Size = MAX_BATCH_TOKENS
 
 
 class Progress(_Message, frozen=True):
@@ -150,6 +156,8 @@ class Loaded(_Message, frozen=True):
     """The worker holds its layers, and has reached the workers that follow it."""
 
     epoch: Epoch
+    lost_paths: dict[str, str] = {}
+    """Each fast path that the model could take but its device cannot, with the cause."""
 
 
 class Busy(_Message, frozen=True):

@@ -9,6 +9,7 @@ from cake_planner.errors import CakeError
 from cake_runtime.batch import Chunk
 from cake_runtime.link.messages import Stamp
 from cake_runtime.master.alarm import Alarm
+from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.scheduler import Batch, Request, Scheduler
 
 FAILOVER_SECONDS = 900
@@ -87,10 +88,16 @@ class Engine:
         self.scheduler.end(request, "cancelled")
         self._fill_pipeline()
 
-    def resume(self, blocks: int, depth: int, send: Callable[[int, list[Chunk]], None]) -> None:
+    def resume(
+        self,
+        blocks: int,
+        depth: int,
+        send: Callable[[int, list[Chunk]], None],
+        limits: BatchLimits | None = None,
+    ) -> None:
         """Starts on a whole route with an empty KV cache. Open requests replay their tokens."""
         self._send = send
-        self.scheduler.reset(blocks, depth)
+        self.scheduler.reset(blocks, depth, limits)
         self._fill_pipeline()
 
     def pause(self) -> None:

@@ -3,7 +3,7 @@
 A guide follows only accepted tokens, so a preemption or a failover leaves it as it was.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -38,8 +38,12 @@ class Guide:
         """One for each token of the reply, if they were asked for."""
         self._wanted = preferences
         self._grammar = grammar
-        self._bias = dict(preferences.bias)
-        self._counts: Counter[int] = Counter()
+        self._counted = Steering(
+            bias=dict(preferences.bias),
+            frequency_penalty=preferences.frequency_penalty,
+            presence_penalty=preferences.presence_penalty,
+            undrawn=list(preferences.bias) if preferences.presence_penalty else [],
+        )
         penalised = prompt if preferences.repetition_penalty != 1 else ()
         self._seen = deque(penalised, preferences.window) if preferences.window else set(penalised)
         self._counting = bool(preferences.frequency_penalty or preferences.presence_penalty)
@@ -49,14 +53,21 @@ class Guide:
         """A mask, or a bias made of counts, is right for the very next token only."""
         return not (self._grammar or self._counting)
 
+    @property
+    def has_grammar(self) -> bool:
+        return self._grammar is not None
+
     def steering(self) -> Steering:
         return Steering(
             self._wanted.repetition_penalty,
             list(self._seen),
-            dict(self._bias),
+            dict(self._counted.bias),
             self._grammar.mask if self._grammar else b"",
             self._wanted.top_logprobs,
             self._wanted.window,
+            self._wanted.frequency_penalty,
+            self._wanted.presence_penalty,
+            list(self._counted.undrawn),
         )
 
     def advance(self, token: int, score: Score | None) -> str:
@@ -70,8 +81,5 @@ class Guide:
             self._seen.append(token)
         elif self._seen:
             self._seen.add(token)
-        if self._counting:
-            self._counts[token] += 1
-            penalty = wanted.presence_penalty + wanted.frequency_penalty * self._counts[token]
-            self._bias[token] = wanted.bias.get(token, 0.0) - penalty
+        self._counted.count(token)
         return self._grammar.advance(token) if self._grammar else ""

@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, starmap
 
 import msgspec
 
 from cake_planner import memory
+from cake_planner.batching import MAX_BATCH_TOKENS
 from cake_planner.errors import CakeError
 from cake_planner.families import OVERFLOW_FLOAT16
 from cake_planner.layers import LayerRange
@@ -16,6 +17,7 @@ from cake_planner.memory import Workload, gib
 from cake_planner.shape import ModelShape
 from cake_planner.topology import Worker, route
 from cake_runtime.link.messages import DeviceReport, Hop, Report, Run
+from cake_runtime.master.limits import BatchLimits, draft_rows, token_budgets
 from cake_runtime.master.placement import Cards, Devices, budget_of, onto_cards, planned
 
 
@@ -43,6 +45,7 @@ class Layout:
     depth: int
     """Batches computed at once: one per device. Stages that share one take turns with all of it,
     because a second batch would only read the same weights twice."""
+    limits: BatchLimits = field(default_factory=BatchLimits)
 
 
 def check_report(report: Report, shape: ModelShape) -> None:
@@ -86,7 +89,13 @@ def lay_out(demand: Demand, workers: Sequence[Cards], devices: Devices) -> Layou
         _blocks(shape, workload, held, budget_of(device, devices))
         for device, held in sharers.items()
     )
-    return Layout(workload, hops, blocks, depth=len(sharers))
+    limits = BatchLimits()
+    if not demand.eager:
+        limits = BatchLimits(
+            min(_batch_tokens(shape, workload, blocks, held, devices) for held in sharers.values()),
+            min(draft_rows(shape, workload, devices[name]) for name in hops),
+        )
+    return Layout(workload, hops, blocks, len(sharers), limits)
 
 
 def _runnable(demand: Demand, devices: Devices) -> Workload:
@@ -137,3 +146,22 @@ def _blocks(
         )
     most = memory.KV_CAP * needed
     return min((budget - fixed) // block, most) if block else most  # Recurrent layers take none.
+
+
+def _batch_tokens(
+    shape: ModelShape,
+    workload: Workload,
+    blocks: int,
+    held: Mapping[str, list[LayerRange]],
+    devices: Devices,
+) -> int:
+    """One device's token budget. It grows only into the memory that the KV cache has left."""
+    oldest = min((devices[name] for name in held), key=lambda report: report.max_batch_tokens)
+    layers = [layers for ranges in held.values() for layers in ranges]
+    fitting = (
+        tokens
+        for tokens in token_budgets(shape, workload, layers, oldest)
+        if sum(memory.stage_bytes(shape, workload, r, blocks, tokens) for r in held.values())
+        <= budget_of(oldest.id, devices)
+    )
+    return max(fitting, default=MAX_BATCH_TOKENS)

@@ -126,13 +126,14 @@ class Route:
         return workers
 
     async def _assemble(self, workers: list[list[Worker]]) -> None:
-        links, devices = {}, {}
+        links, reports = {}, {}
         for name, member in self._members.items():
-            links[name], report = await asyncio.shield(member.greeted)
-            devices[name] = report.device
+            links[name], reports[name] = await asyncio.shield(member.greeted)
+        devices = {name: report.device for name, report in reports.items()}
         self.layout = layout = lay_out(self._demand, workers, devices)
         shape, workload, blocks = self._demand.shape, layout.workload, layout.blocks
-        terms = workload, blocks, self._demand.eager, self._demand.run
+        tokens = layout.limits.tokens
+        terms = workload, blocks, self._demand.eager, self._demand.run, tokens
         idle = self._members.keys() - layout.hops.keys()
         for name in idle:  # They free their memory first, as the layout may have given it away.
             links[name].send(Assign(self._epoch, [], *terms))
@@ -141,13 +142,15 @@ class Route:
         for name, hops in layout.hops.items():
             ranges, status = [hop.layers for hop in hops], self._members[name].status
             status.state, status.layers = "loading", ",".join(map(str, ranges))
-            status.used_bytes = memory.stage_bytes(shape, workload, ranges, blocks)
+            status.used_bytes = memory.stage_bytes(shape, workload, ranges, blocks, tokens)
             self._entries |= {layers.first: links[name] for layers in ranges}
             links[name].send(Assign(self._epoch, hops, *terms))
         for name in layout.hops:
             await self._members[name].loaded.wait()
         self.was_whole = True
-        self._engine.resume(blocks, layout.depth, self._send)
+        lone = len(self._entries) == 1 and all(reports[n].async_scheduling for n in layout.hops)
+        limits = replace(layout.limits, async_scheduling=lone)
+        self._engine.resume(blocks, layout.depth, self._send, limits)
 
     def _send(self, batch: int, chunks: list[Chunk]) -> None:
         stamp = Stamp(MASTER, time.time_ns()) if any(chunk.trace for chunk in chunks) else None
@@ -209,7 +212,8 @@ class Route:
                 member.greeted.set_result((link, message))
             case Progress(self._epoch, share, doing):
                 status.progress, status.message = share, doing
-            case Loaded(self._epoch):
+            case Loaded(self._epoch, lost_paths):
+                status.lost_paths = lost_paths
                 status.state, status.progress, status.message = "ready", 1.0, ""
                 member.loaded.set()
             case Busy(self._epoch):

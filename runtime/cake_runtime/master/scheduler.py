@@ -2,6 +2,9 @@
 
 Batches pass through every stage in order. So the chunks of one prompt can follow each other down
 the pipeline, and a freed block can go to another request at once.
+
+A lone stage would idle while its tokens go to the master and the next batch comes back. So under
+async scheduling one more batch is in flight, whose decoding chunks the worker completes.
 """
 
 import math
@@ -12,15 +15,17 @@ from itertools import chain, islice
 from typing import Literal
 
 from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_SAMPLES, MAX_BATCH_TOKENS, blocks_for
-from cake_runtime.batch import NOT_FINITE, Chunk, Sampling, Score, scores_of
+from cake_runtime.batch import NOT_FINITE, Chunk, Sampling, Score, fill_in, scores_of
 from cake_runtime.master.blocks import BlockPool, extend_keys
 from cake_runtime.master.drafts import Drafter
 from cake_runtime.master.guide import Guide
+from cake_runtime.master.limits import DRAFT_ROWS as DRAFT_ROWS
+from cake_runtime.master.limits import BatchLimits
 
-DRAFT_ROWS = 6
-"""Drafts fill a batch up to this many rows. Beyond it, rows cost more than guesses win."""
 MIN_PREFILL_TOKENS = 64
 """A smaller chunk would spend most of its time reading weights."""
+_BATCHES_PER_DEVICE = 4
+"""A pipeline fills and drains in small batches, so it takes large ones only for this backlog."""
 
 Finish = Literal["stop", "length", "cancelled", "error"]
 
@@ -54,6 +59,10 @@ class Request:
     def unsent(self) -> int:
         return len(self.tokens) - self.sent
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.guide is not None and self.guide.has_grammar
+
 
 @dataclass(slots=True)
 class Batch:
@@ -63,16 +72,29 @@ class Batch:
     rows: int = 0
     samples: int = 0
 
-    def add(self, request: Request, tokens: list[int], samples: int) -> None:
+    def add(
+        self, request: Request, tokens: list[int], samples: int, follows: int | None = None
+    ) -> None:
         start, request.sent = request.sent, request.sent + len(tokens)
         blocks = request.blocks[: blocks_for(request.sent)]
-        chunk = Chunk(tokens, start, blocks, samples, request.sampling, request.slot)
+        chunk = Chunk(
+            tokens, start, blocks, samples, request.sampling, request.slot, follows=follows
+        )
         if request.guide and samples:
             chunk.steering = request.guide.steering()
         self.chunks.append(chunk)
         self.owners.append((request, request.run))
         self.rows += len(tokens)
         self.samples += samples
+
+    def follow(self, earlier: "Batch", sampled: Sequence[int]) -> None:
+        """Becomes what the worker has made of it."""
+        fill_in(self.chunks, earlier.chunks, sampled)
+        self.rows = sum(len(chunk.tokens) for chunk in self.chunks)
+        self.samples = sum(chunk.samples for chunk in self.chunks)
+        for chunk, (request, run) in zip(self.chunks, self.owners, strict=True):
+            if request.run == run:
+                request.sent = chunk.end
 
 
 class Scheduler:
@@ -87,10 +109,11 @@ class Scheduler:
         self.in_flight: deque[Batch] = deque()
         self.pool = BlockPool(0)
         self._depth = 0
+        self._limits = BatchLimits()
         self._prefix_cache = prefix_cache and not slots
         self._speculation = speculation and not slots
 
-    def reset(self, blocks: int = 0, depth: int = 0) -> None:
+    def reset(self, blocks: int = 0, depth: int = 0, limits: BatchLimits | None = None) -> None:
         """Starts over on an empty KV cache, on a route that computes `depth` batches at once.
 
         Requests keep their tokens, and replay them as a longer prompt.
@@ -99,6 +122,7 @@ class Scheduler:
             self._preempt_youngest()
         self.in_flight.clear()
         self.pool, self._depth = BlockPool(blocks), depth
+        self._limits = limits or BatchLimits()
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -110,15 +134,18 @@ class Scheduler:
             self._release(request)
 
     def next_batch(self) -> Batch | None:
+        ahead = self._may_run_ahead()
         # More batches hide the time on the links. That pays for prompts, which fill any number of
         # batches, but decoding requests would only be spread thinner, and wait behind them.
-        if len(self.in_flight) >= self._depth and (
-            len(self.in_flight) >= 2 * self._depth or any(r.unsent <= 1 for r in self.running)
+        if (
+            not ahead
+            and len(self.in_flight) >= self._depth
+            and (len(self.in_flight) >= 2 * self._depth or any(r.unsent <= 1 for r in self.running))
         ):
             return None
         batch = Batch()
-        self._add_decodes(batch)
-        self._add_prefills(batch)
+        self._add_decodes(batch, self.in_flight[0] if ahead else Batch())
+        self._add_prefills(batch, admitting=ahead or len(self.in_flight) < self._depth)
         if not batch.chunks:
             return None
         self.in_flight.append(batch)
@@ -138,6 +165,8 @@ class Scheduler:
                 changed.append(request)
             else:
                 self._remember(request, chunk.end)
+        if self._limits.async_scheduling and self.in_flight:
+            self.in_flight[0].follow(batch, tokens)
         return changed
 
     def fail(self, error: str) -> list[Request]:
@@ -147,28 +176,52 @@ class Scheduler:
             self.end(request, "error", error)
         return failed
 
-    def _add_decodes(self, batch: Batch) -> None:
+    def _may_run_ahead(self) -> bool:
+        # A grammar's mask needs the last token. Were the others to go on without its request,
+        # that would get only every other step.
+        return (
+            self._limits.async_scheduling
+            and len(self.in_flight) == 1
+            and not any(r.unsent <= 1 and r.has_grammar for r in self.running)
+        )
+
+    def _add_decodes(self, batch: Batch, followed: Batch) -> None:
+        pending = {
+            request: index
+            for index, (request, run) in enumerate(followed.owners)
+            if request.run == run and request.unsent <= 0 and request.sent + 1 < request.limit
+        }
         # An even share each: were the first batch to take everyone, the other stages would idle.
         decoding = [request for request in self.running if request.unsent <= 1]
         share = min(math.ceil(len(decoding) / self._depth), MAX_BATCH_SAMPLES)
-        ready = [request for request in decoding if request.unsent == 1][:share]
-        room = DRAFT_ROWS - len(ready) if self._speculation else 0
+        ready = [request for request in decoding if request.unsent == 1 or request in pending][
+            :share
+        ]
+        room = self._limits.draft_rows - len(ready) if self._speculation else 0
         for request in ready:
-            while request.blocks and not self._grow(request, len(request.tokens)):
+            follows = pending.get(request)
+            # No one is preempted for a step that may not be needed. It waits for its token instead.
+            while request.blocks and not self._grow(request, request.sent + 1):
+                if follows is not None:
+                    break
                 self._preempt_youngest()
-            if not request.blocks:
+            if len(request.blocks) < blocks_for(request.sent + 1):
                 continue
-            drafts = self._draft(request, room) if room > 0 else []
-            room -= len(drafts)
-            batch.add(request, [request.tokens[-1], *drafts], samples=1 + len(drafts))
+            tokens = self._step(
+                request, room, None if follows is None else followed.chunks[follows]
+            )
+            room -= len(tokens) - 1
+            batch.add(request, tokens, len(tokens), follows)
 
-    def _add_prefills(self, batch: Batch) -> None:
+    def _add_prefills(self, batch: Batch, admitting: bool) -> None:
         prefilling = deque(request for request in self.running if request.unsent > 1)
         backlog = sum(r.unsent for r in chain(prefilling, islice(self.waiting, MAX_BATCH_SAMPLES)))
         share = max(math.ceil(backlog / self._depth), MIN_PREFILL_TOKENS)
-        end = min(batch.rows + share, MAX_BATCH_TOKENS)
+        end = min(batch.rows + share, self._limits.tokens)
+        if self._depth > 1:
+            end = min(end, max(backlog // (_BATCHES_PER_DEVICE * self._depth), MAX_BATCH_TOKENS))
         # In a spare batch a newcomer would miss the prefixes that those in flight are caching.
-        admit = self._admit if len(self.in_flight) < self._depth else lambda: None
+        admit = self._admit if admitting else lambda: None
         while batch.rows < end and batch.samples < MAX_BATCH_SAMPLES:
             request = prefilling.popleft() if prefilling else admit()
             if request is None:
@@ -185,6 +238,8 @@ class Scheduler:
         if self._prefix_cache:  # The last token always runs: its logits are not cached.
             extend_keys(request.keys, request.tokens, len(request.tokens) - 1)
         shared = self.pool.cached(request.keys)
+        if self._limits.async_scheduling and self._is_being_cached(request.keys, len(shared)):
+            return None
         fresh = blocks_for(len(request.tokens)) - len(shared)
         # A spare block for each running request, or the newcomer would be preempted at once.
         blocks = self.pool.take(fresh, shared, spare=len(self.running))
@@ -199,12 +254,25 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return request
 
-    def _draft(self, request: Request, room: int) -> list[int]:
-        if request.guide and not request.guide.takes_drafts:
-            return []
-        length = len(request.tokens)
-        drafts = request.drafter.propose(request.tokens, min(room, request.limit - length - 1))
-        return drafts if self._grow(request, length + len(drafts)) else []
+    def _is_being_cached(self, keys: Sequence[bytes], index: int) -> bool:
+        """Whether a batch in flight computes that block of the same prompt."""
+        return index < len(keys) and any(
+            chunk.start < (index + 1) * BLOCK_TOKENS <= chunk.end
+            and other.keys[index : index + 1] == [keys[index]]
+            for batch in self.in_flight
+            for chunk, (other, _) in zip(batch.chunks, batch.owners, strict=True)
+        )
+
+    def _step(self, request: Request, room: int, followed: Chunk | None) -> list[int]:
+        """The tokens of a decoding step: the last one, or a guess at it, then any drafts."""
+        plain, most = request.tokens[-1:], min(room, request.limit - request.sent - 2)
+        if most <= 0 or (request.guide and not request.guide.takes_drafts):
+            return plain
+        if followed:
+            tokens = request.drafter.propose_ahead(request.tokens, followed.drafts, most) or plain
+        else:
+            tokens = plain + request.drafter.propose(request.tokens, most)
+        return tokens if self._grow(request, request.sent + len(tokens)) else plain
 
     def _accept(
         self,
@@ -213,10 +281,8 @@ class Scheduler:
         sampled: Sequence[int],
         scores: Iterator[Score | None] | None,
     ) -> None:
-        """A token after a draft counts only if the draft is what was sampled in its place."""
-        drafts = chunk.tokens[len(chunk.tokens) - len(sampled) + 1 :]
         finish: Finish | None = None
-        for token, draft in zip(sampled, [*drafts, None], strict=True):
+        for token in chunk.accepted(sampled):
             if token == NOT_FINITE:
                 self.end(request, "error", _NOT_FINITE)
                 return
@@ -228,7 +294,7 @@ class Scheduler:
                 finish = "stop"
             elif len(request.tokens) >= request.limit:
                 finish = "length"
-            if finish or token != draft:
+            if finish:
                 break
         request.sent = len(request.tokens) - 1
         self._remember(request, request.sent)

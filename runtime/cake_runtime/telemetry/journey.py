@@ -40,7 +40,9 @@ class Journey:
     def sending(self, chunk: Chunk) -> None:
         if self._run != self._request.run:  # Its first chunk, or the first of a replay.
             self._begin_prefill(chunk.start)
-        chunk.trace = self._trace
+        # A step that is queued behind the prompt belongs to a span that has yet to begin.
+        if chunk.follows is None or self._phase == "decode":
+            chunk.trace = self._trace
 
     def returned(self, chunk: Chunk, stamp: Stamp) -> None:
         if chunk.trace and chunk.trace.group in self._hop_groups:

@@ -13,6 +13,7 @@ import psutil
 import pynvml
 import torch
 
+from cake_planner.batching import MAX_GPU_BATCH_TOKENS
 from cake_planner.errors import CakeError
 from cake_planner.memory import MIB, usable_bytes
 from cake_runtime.link.messages import DeviceReport
@@ -103,6 +104,7 @@ def describe(device: torch.device) -> DeviceReport:
         available_bytes=max(0, min(usable, free - _LIBRARY_BYTES)),
         bfloat16=card.major >= 8,
         backend=f"CUDA {torch.version.cuda}",
+        max_batch_tokens=MAX_GPU_BATCH_TOKENS,
     )
 
 

@@ -28,9 +28,10 @@ from cake_runtime.link.messages import (
 from cake_runtime.link.tls import Credentials
 from cake_runtime.model.errors import is_out_of_memory
 from cake_runtime.telemetry.worker import Passage
-from cake_runtime.worker.checks import check_assignment, check_batch
+from cake_runtime.worker.checks import check_assignment, check_batch, is_lone
+from cake_runtime.worker.last_step import LastStep
 from cake_runtime.worker.meter import Meter, shares
-from cake_runtime.worker.runner import Compute, Download, Runner, phases_of
+from cake_runtime.worker.runner import Compute, Download, Runner, lost_paths_of, phases_of
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Duty:
         assert runner.shape is not None
         self._runner, self._shape = runner, runner.shape
         self._phases = phases_of(runner)
+        self._last_step = LastStep() if is_lone(assign, self._shape) else None
         self._compute = compute
         self._loop = asyncio.get_running_loop()
         self._hops = {hop.layers.first: hop for hop in assign.hops}
@@ -106,7 +108,7 @@ class Duty:
             held = ", ".join(str(hop.layers) for hop in self._assign.hops)
             log.info("%s", f"Serving layers {held}" if held else "The master needs no layers here")
             self._serving = True
-            self._master.send(Loaded(self._assign.epoch))
+            self._master.send(Loaded(self._assign.epoch, lost_paths_of(self._runner)))
             async for computing, sending in shares(self._meter.seconds, self._link_seconds):
                 self._master.send(Busy(self._assign.epoch, computing, sending))
 
@@ -140,7 +142,7 @@ class Duty:
         try:
             compute = claim()
             self._stop_if_withdrawn()
-            answer = partial(self._pass_on, batch, compute(), passage)
+            answer = partial(self._pass_on, batch, self._step(batch, compute), passage)
         except _Withdrawn:
             return
         except Exception as error:
@@ -149,6 +151,15 @@ class Duty:
             self._meter.stop()
             self.active_at = time.monotonic()
         self._phases.lanes.behind(answer)
+
+    def _step(self, batch: Forward, compute: Compute) -> Download:
+        if not self._last_step:
+            return compute()
+        self._last_step.begin(batch)
+        tokens = compute()()  # They are on the host already.
+        assert isinstance(tokens, list)
+        self._last_step.end(tokens)
+        return lambda: tokens
 
     def _pass_on(self, batch: Forward, download: Download, passage: Passage | None) -> None:
         try:

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _FETCH_SHARE = 0.9
 """Of a load that downloads, since a network is far slower than a disk."""
+_LONGEST_CAUSE = 300
 
 Output = Activations | list[int]
 Download = Callable[[], Output]
@@ -71,6 +72,11 @@ def phases_of(runner: Runner) -> Phases:
 
     whole = Phases(Lanes(), lambda layers, batch: partial(compute, layers, batch))
     return getattr(runner, "phases", whole)
+
+
+def lost_paths_of(runner: Runner) -> dict[str, str]:
+    """A runner with fast paths to lose has `lost_paths`."""
+    return getattr(runner, "lost_paths", {})
 
 
 class _Model:
@@ -111,6 +117,12 @@ class ModelRunner:
         if self._stage is None:
             self._report = describe(self._device)
         return self._report
+
+    @property
+    def lost_paths(self) -> dict[str, str]:
+        """As of the last load. A compiler's whole complaint is left to the log."""
+        lost = self._stage.backend.lost_paths if self._stage else {}
+        return {path: " ".join(cause.split())[:_LONGEST_CAUSE] for path, cause in lost.items()}
 
     def accept(self, offer: Offer, origin: Origin) -> None:
         """For any thread: the next load frees the model before it."""

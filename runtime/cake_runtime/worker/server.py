@@ -106,7 +106,8 @@ class WorkerServer:
                 self._obeying.release()
 
     async def _converse(self, master: Link) -> None:
-        master.send(Report(self._name, self._own_shape, self._runner.describe(), len(self._cards)))
+        device, cards = self._runner.describe(), len(self._cards)
+        master.send(Report(self._name, self._own_shape, device, cards, async_scheduling=True))
         has_model = self._own_shape is not None
         while True:
             match message := await master.receive():

@@ -1,15 +1,18 @@
 """The scheduler and the real sampler together, on logits made of arithmetic."""
 
+from collections import deque
+
 import msgspec
 import pytest
 import torch
 
 from cake_runtime.batch import Chunk, Sampling, Steering
 from cake_runtime.master.guide import Guide, Preferences
+from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.scheduler import Request, Scheduler
 from cake_runtime.model.sampling import sample
 from cake_runtime.model.steering import steer
-from tests.runtime.fakes import PagedHistory
+from tests.runtime.fakes import PagedHistory, Receiver
 
 PROMPT = [97] * 20
 
@@ -26,10 +29,11 @@ class Alternating:
         return "" if self._left else "stuck"
 
 
-def generate(preferences, grammar, blocks=100, replay_every=0, speculation=False):
-    """Three requests' tokens and scores, and the number of drafts."""
-    scheduler, model, drafts = Scheduler(speculation=speculation), PagedHistory(blocks), 0
-    scheduler.reset(blocks, 1)
+def generate(preferences, grammar, blocks=100, replay_every=0, speculation=False, ahead=False):
+    """Three requests' tokens and scores, and the chunks as they were computed."""
+    scheduler, model, computed = Scheduler(speculation=speculation), PagedHistory(blocks), []
+    limits = BatchLimits(async_scheduling=ahead)
+    scheduler.reset(blocks, 1, limits)
     requests = [
         Request(
             list(PROMPT),
@@ -42,16 +46,25 @@ def generate(preferences, grammar, blocks=100, replay_every=0, speculation=False
     ]
     for request in requests:
         scheduler.add(request)
-    for step, batch in enumerate(iter(scheduler.next_batch, None), 1):
-        if replay_every and step % replay_every == 0:
-            scheduler.reset(blocks, 1)
-            continue
-        logits = torch.full((batch.samples, 128), -3.0)
+
+    def compute(chunks):
+        likeliest = model.run(chunks)
+        logits = torch.full((len(likeliest), 128), -3.0)
         logits[:, 97:100] = 1
-        logits[range(batch.samples), model.run(batch.chunks)] = 2
-        drafts += sum(max(chunk.samples - 1, 0) for chunk in batch.chunks)
-        scheduler.settle(sample(logits, batch.chunks))
-    return [(r.tokens[len(PROMPT) :], r.guide.scores, r.error) for r in requests], drafts
+        logits[range(len(likeliest)), likeliest] = 2
+        computed.extend(chunks)
+        return sample(logits, chunks)
+
+    worker, results, step = Receiver(compute), deque(), 0
+    while not all(request.finish for request in requests):
+        results.extend(worker.run(batch.chunks) for batch in iter(scheduler.next_batch, None))
+        step += 1
+        if replay_every and step % replay_every == 0:
+            scheduler.reset(blocks, 1, limits)
+            results.clear()
+        else:
+            scheduler.settle(results.popleft())
+    return [(r.tokens[len(PROMPT) :], r.guide.scores, r.error) for r in requests], computed
 
 
 @pytest.mark.parametrize(
@@ -60,14 +73,18 @@ def generate(preferences, grammar, blocks=100, replay_every=0, speculation=False
         (Preferences({98: 1.0}, repetition_penalty=1.5, top_logprobs=2), None, True),
         (Preferences(repetition_penalty=4.0, window=2), None, True),
         (Preferences(frequency_penalty=0.05, presence_penalty=0.5), None, False),
+        (Preferences({98: 1.0, 5: 4.5}, frequency_penalty=0.1, presence_penalty=2.0), None, False),
         (Preferences(top_logprobs=0), Alternating, False),
     ],
 )
-def test_drafts_preemption_and_replay_change_nothing(preferences, grammar, takes_drafts):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_drafts_preemption_and_replay_change_nothing(preferences, grammar, takes_drafts, ahead):
     calm, _ = generate(preferences, grammar)
     assert [tokens for tokens, *_ in calm] != [t for t, *_ in generate(Preferences(), None)[0]]
-    rough, drafts = generate(preferences, grammar, blocks=9, replay_every=7, speculation=True)
-    assert (rough, drafts > 0) == (calm, takes_drafts)
+    rough, chunks = generate(preferences, grammar, 9, replay_every=7, speculation=True, ahead=ahead)
+    assert rough == calm
+    assert any(chunk.samples > 1 for chunk in chunks) == takes_drafts
+    assert any(chunk.follows is not None for chunk in chunks) == (ahead and not grammar)
     if grammar:
         assert all(97 in tokens[::2] and 97 not in tokens[1::2] for tokens, *_ in calm)
 
@@ -75,6 +92,13 @@ def test_drafts_preemption_and_replay_change_nothing(preferences, grammar, takes
 def test_a_grammar_that_is_stuck_ends_its_request():
     replies, _ = generate(Preferences(), lambda: Alternating(5))
     assert {(len(tokens), error) for tokens, _, error in replies} == {(4, "stuck")}
+
+
+def test_presence_is_charged_once_and_frequency_each_time_on_top_of_the_bias():
+    guide = Guide([3], Preferences({1: 8.0, 3: 1.0}, frequency_penalty=0.5, presence_penalty=2.0))
+    for token in (1, 2, 1, 2, 2):
+        guide.advance(token, None)
+    assert guide.steering().bias == {1: 8 - 2 - 1, 2: -2 - 1.5, 3: 1.0}
 
 
 def test_a_window_slides_over_the_prompt_the_reply_and_the_drafts():

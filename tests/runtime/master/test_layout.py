@@ -4,6 +4,7 @@ import pytest
 from cake_planner import memory
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
+from cake_planner.shape import LayerShape
 from cake_planner.topology import Worker
 from cake_runtime.link.messages import DeviceReport, Report
 from cake_runtime.master.layout import Demand, check_report, lay_out
@@ -69,3 +70,67 @@ def test_a_family_that_overflows_float16_is_never_given_it_unasked():
     demand = Demand(gemma, memory.workload(gemma), any_dtype=True)
     with pytest.raises(CakeError, match="set the dtype to float32"):
         lay_out(demand, ALONE, {"a": card("a"), "b": card("b", bfloat16=False)})
+
+
+LLAMA_8B = msgspec.structs.replace(
+    SHAPE,
+    layer_count=32,
+    hidden_size=4096,
+    intermediate_size=14336,
+    layer=LayerShape(218 << 20, 43008, 8192),
+)
+MIXTURE = msgspec.structs.replace(LLAMA_8B, layer=LayerShape(600 << 20, 1, 1, idle_share=0.9))
+WHOLE = LayerRange(0, 31)
+
+
+def gpu(product, available=70 * memory.GIB, most=8192):
+    return DeviceReport(product, "gpu", product, 80 * memory.GIB, available, max_batch_tokens=most)
+
+
+def alone_on(device, shape=LLAMA_8B, eager=False, **load):
+    demand = Demand(shape, memory.workload(shape, **load), eager=eager)
+    return lay_out(demand, [[Worker("a", "a:1", (WHOLE,))]], {"a": device})
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "tokens", "draft_rows"),
+    [
+        (gpu("NVIDIA H100"), {}, 2048, 32),
+        (gpu("NVIDIA H100"), {"quantization": "int4"}, 1024, 8),
+        (gpu("NVIDIA H100"), {"shape": MIXTURE}, 4096, 6),
+        (gpu("NVIDIA H100"), {"dtype": "float32"}, 512, 6),
+        (gpu("NVIDIA H100"), {"eager": True}, 512, 6),
+        (gpu("NVIDIA H100", most=512), {}, 512, 6),  # An older worker.
+        (gpu("NVIDIA A100 80GB"), {}, 1024, 16),
+        (gpu("Tesla T4"), {}, 512, 6),
+        (DeviceReport("a", "cpu", "CPU", 99 * memory.GIB, 70 * memory.GIB), {}, 512, 6),
+    ],
+)
+def test_the_token_budget_and_the_draft_rows_follow_the_device(device, options, tokens, draft_rows):
+    limits = alone_on(device, **options).limits
+    assert (limits.tokens, limits.draft_rows) == (tokens, draft_rows)
+
+
+def test_the_slowest_device_sets_the_limits_of_a_pipeline():
+    workers = [
+        [Worker("a", "a:1", (LayerRange(0, 15),))],
+        [Worker("b", "b:1", (LayerRange(16, 31),))],
+    ]
+    devices = {"a": gpu("NVIDIA H100"), "b": gpu("RTX 4090")}
+    limits = lay_out(Demand(LLAMA_8B, memory.workload(LLAMA_8B)), workers, devices).limits
+    assert (limits.tokens, limits.draft_rows) == (1024, 8)
+
+
+def test_a_larger_budget_takes_only_memory_that_the_kv_cache_leaves():
+    def size(blocks, tokens):
+        return memory.stage_bytes(LLAMA_8B, memory.workload(LLAMA_8B), [WHOLE], blocks, tokens)
+
+    most = memory.KV_CAP * NEEDED
+    for available, blocks, tokens in [
+        (size(NEEDED, 512), NEEDED, 512),
+        (size(most, 1024) - 1, most, 512),
+        (size(most, 1024), most, 1024),
+        (size(most, 2048), most, 2048),
+    ]:
+        layout = alone_on(gpu("NVIDIA H100", available))
+        assert (layout.blocks, layout.limits.tokens) == (blocks, tokens)

@@ -1,28 +1,33 @@
 from collections import Counter, deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cake_planner.batching import MAX_BATCH_SAMPLES, MAX_BATCH_TOKENS, blocks_for
 from cake_runtime.batch import NOT_FINITE
+from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.scheduler import Request, Scheduler
-from tests.runtime.fakes import PagedHistory, expected_reply
+from tests.runtime.fakes import PagedHistory, Receiver, expected_reply
 
 CONTEXT = 700
 OPENING = expected_reply([1], CONTEXT)
+ASYNC = BatchLimits(async_scheduling=True)
 
 
 class Bench:
     """A scheduler with a pipeline of arithmetic."""
 
-    def __init__(self, blocks=1000, depth=1, **options):
+    def __init__(self, blocks=1000, depth=1, limits=None, **options):
         self.scheduler = Scheduler(**options)
         self.prompts, self.batches = {}, []
-        self.reset(blocks, depth)
+        self.faults = 0
+        self.reset(blocks, depth, limits)
 
-    def reset(self, blocks, depth):
-        self.scheduler.reset(blocks, depth)
-        self.model, self.results = PagedHistory(blocks), deque()
+    def reset(self, blocks, depth, limits=None):
+        self.limits = limits or BatchLimits()
+        self.scheduler.reset(blocks, depth, limits)
+        self.model, self.results = Receiver(PagedHistory(blocks).run), deque()
 
     def add(self, prompt, count, **fields):
         request = Request(list(prompt), len(prompt) + count, **fields)
@@ -32,18 +37,25 @@ class Bench:
 
     def fill(self):
         while batch := self.scheduler.next_batch():
-            assert batch.rows <= MAX_BATCH_TOKENS and batch.samples <= MAX_BATCH_SAMPLES
+            assert batch.rows <= self.limits.tokens and batch.samples <= MAX_BATCH_SAMPLES
             assert all(
                 chunk.tokens and len(chunk.blocks) == blocks_for(chunk.end)
                 for chunk in batch.chunks
             )
+            assert all(
+                c.end < r.limit for c, (r, _) in zip(batch.chunks, batch.owners, strict=True)
+            )
             self.batches.append(batch)
-            self.results.append(self.model.run(batch.chunks))
+            self.results.append(self.model.run(batch.chunks, fails=self.faults > 0))
+            self.faults = max(self.faults - 1, 0)
 
     def step(self):
         self.fill()
-        if self.results:
-            self.scheduler.settle(self.results.popleft())
+        if self.results and (tokens := self.results.popleft()) is None:
+            self.scheduler.fail("broken")
+        elif self.scheduler.in_flight:
+            assert len(tokens) == self.scheduler.in_flight[0].samples
+            self.scheduler.settle(tokens)
         held = Counter(block for request in self.scheduler.running for block in request.blocks)
         assert self.scheduler.pool.free == self.scheduler.pool.size - len(held)
 
@@ -64,45 +76,50 @@ prompts = st.builds(
     st.lists(st.integers(97, 99), min_size=1, max_size=20),
 )
 pools = st.integers(blocks_for(CONTEXT), 2 * blocks_for(CONTEXT))
+sizes = st.sampled_from([512, 1024]), st.sampled_from([6, 32])
+routes = st.one_of(
+    st.tuples(pools, st.integers(1, 4), st.builds(BatchLimits, *sizes)),
+    st.tuples(pools, st.just(1), st.builds(BatchLimits, *sizes, st.just(True))),
+)
 events = st.one_of(
-    st.tuples(st.just("add"), prompts, st.integers(1, 80)),
-    st.tuples(st.just("add"), prompts, st.integers(1, 80)),
+    st.tuples(st.just("add"), prompts, st.integers(1, 80), st.just(())),
+    st.tuples(st.just("add"), prompts, st.integers(1, 80), st.sampled_from([(), (99,)])),
     st.tuples(st.just("step"), st.integers(1, 30)),
     st.tuples(st.just("cancel"), st.integers(0, 50)),
     st.tuples(st.just("fail")),
-    st.tuples(st.just("reset"), pools, st.integers(1, 4)),
+    st.tuples(st.just("reset"), routes),
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
-    pools,
-    st.integers(1, 4),
+    routes,
     st.booleans(),
     st.booleans(),
     st.lists(events, min_size=8, max_size=40),
 )
-def test_whatever_happens_replies_are_right_and_no_block_leaks(blocks, depth, cache, drafts, story):
-    bench = Bench(blocks, depth, prefix_cache=cache, speculation=drafts)
+def test_whatever_happens_replies_are_right_and_no_block_leaks(route, cache, drafts, story):
+    bench = Bench(*route, prefix_cache=cache, speculation=drafts)
     for event in story:
         match event:
-            case "add", prompt, count:
-                bench.add(prompt, count)
+            case "add", prompt, count, ends:
+                bench.add(prompt, count, end_tokens=ends)
             case "step", count:
                 for _ in range(count):
                     bench.step()
             case "cancel", index if bench.prompts:
                 bench.scheduler.end(list(bench.prompts)[index % len(bench.prompts)], "cancelled")
-            case ("fail",) if bench.results:
-                bench.results.popleft()
-                bench.scheduler.fail("broken")
-            case "reset", blocks, depth:
-                bench.reset(blocks, depth)
+            case ("fail",):
+                bench.faults += 1
+            case "reset", route:
+                bench.reset(*route)
     bench.finish()
     for request, prompt in bench.prompts.items():
         reply = bench.reply(request)
         assert reply == expected_reply(prompt, len(reply))
-        assert request.finish in ("cancelled", "error") or len(request.tokens) == request.limit
+        assert not set(reply[:-1]) & set(request.end_tokens)
+        if request.finish not in ("cancelled", "error"):
+            assert len(request.tokens) == request.limit or reply[-1] in request.end_tokens
     assert bench.scheduler.pool.free == bench.scheduler.pool.size
 
 
@@ -141,8 +158,9 @@ def test_prompts_get_spare_batches_only_while_no_request_decodes():
     assert len(bench.scheduler.in_flight) == 1
 
 
-def test_a_spare_batch_does_not_cost_a_twin_its_cached_prefix():
-    bench = Bench()
+@pytest.mark.parametrize("limits", [None, ASYNC])
+def test_a_spare_batch_does_not_cost_a_twin_its_cached_prefix(limits):
+    bench = Bench(limits=limits)
     _, twin = bench.add(OPENING[:600], 1), bench.add(OPENING[:600], 1)
     bench.finish()
     assert twin.cached_tokens >= MAX_BATCH_TOKENS
@@ -157,8 +175,9 @@ def test_a_long_prompt_does_not_stop_the_decodes():
     assert [len(chunk.tokens) for chunk in bench.batches[-1].chunks] == [1, MAX_BATCH_TOKENS - 1]
 
 
-def test_more_requests_than_a_batch_can_sample_all_finish():
-    bench = Bench()
+@pytest.mark.parametrize("limits", [None, ASYNC])
+def test_more_requests_than_a_batch_can_sample_all_finish(limits):
+    bench = Bench(limits=limits)
     requests = [bench.add([index], 3) for index in range(600)]
     bench.finish()
     assert {request.finish for request in requests} == {"length"}
@@ -186,21 +205,94 @@ def test_right_drafts_give_several_tokens_and_an_end_token_cuts_them():
     assert (request.tokens[31:], request.finish) == ([11, 12, 13, 14, 15], "stop")
 
 
-def test_nan_fails_only_its_own_request():
-    bench = Bench()
+@pytest.mark.parametrize("limits", [None, ASYNC])
+def test_nan_fails_only_its_own_request(limits):
+    bench, history = Bench(limits=limits), PagedHistory(1000)
     bad, good = bench.add([1], 5), bench.add([2], 5)
-    bench.fill()
-    bench.results[0][0] = NOT_FINITE
+
+    def compute(chunks):
+        assert all(token >= 0 for chunk in chunks for token in chunk.tokens)
+        tokens = history.run(chunks)
+        return [NOT_FINITE, *tokens[1:]] if len(bench.batches) == 1 else tokens
+
+    bench.model = Receiver(compute)
     bench.finish()
     assert (bad.finish, good.finish) == ("error", "length")
     assert "NaN" in bad.error
 
 
-def test_recurrent_state_gets_a_slot_per_request_and_no_shortcuts():
-    bench = Bench(slots=2)
+@pytest.mark.parametrize("limits", [None, ASYNC])
+def test_recurrent_state_gets_a_slot_per_request_and_no_shortcuts(limits):
+    bench = Bench(limits=limits, slots=2)
     requests = [bench.add(OPENING[:40], 10 + index) for index in range(5)]
     bench.finish()
     for batch in bench.batches:
         assert sorted(chunk.slot for chunk in batch.chunks) in ([0], [1], [0, 1])
         assert all(chunk.samples == 1 for chunk in batch.chunks)
     assert {(request.finish, request.cached_tokens) for request in requests} == {("length", 0)}
+
+
+def test_a_lone_stage_always_has_the_next_step_of_every_request_queued():
+    bench = Bench(limits=ASYNC, speculation=False)
+    for index in range(5):
+        bench.add([index] * 9, 30)
+    for _ in range(29):
+        bench.fill()
+        assert [len(batch.chunks) for batch in bench.scheduler.in_flight] == [5, 5]
+        bench.step()
+    bench.finish()
+    assert len(bench.batches) == 30
+
+
+def test_prompts_fill_every_batch_that_is_queued_ahead():
+    bench = Bench(limits=ASYNC, speculation=False)
+    for index in range(8):
+        bench.add([index] * 250, 30)
+    bench.finish()
+    assert [batch.rows for batch in bench.batches[:3]] == [MAX_BATCH_TOKENS] * 3
+
+
+def test_a_failed_batch_does_not_take_a_newcomer_in_the_next_with_it():
+    bench = Bench(limits=ASYNC)
+    first = bench.add([1], 50)
+    bench.step()
+    bench.faults = 1
+    bench.step()
+    second = bench.add([2], 50)
+    bench.finish()
+    assert [owner for owner, _ in bench.batches[3].owners] == [first, second]
+    assert (first.finish, bench.reply(second)) == ("error", expected_reply([2], 50))
+
+
+def test_drafts_save_nearly_as_many_steps_when_they_are_queued_ahead():
+    passage = [*range(10, 110)]
+    text = [*passage, 1, *passage[:40], 2, 3, *passage[45:80], 4, *passage[20:]]
+
+    def steps(limits, **options):
+        bench = Bench(limits=limits, **options)
+        bench.model = Receiver(lambda chunks: text[: chunks[0].end + 1][-chunks[0].samples :])
+        request = bench.add(text[:101], len(text) - 102)
+        bench.finish()
+        assert request.tokens == text[:-1]
+        return len(bench.batches)
+
+    # Only the step after a wrong guess goes without drafts that it might have had.
+    assert steps(ASYNC) <= 1.1 * steps(None) < steps(None, speculation=False) / 3
+
+
+@pytest.mark.parametrize(("depth", "prompts", "rows"), [(1, 4, 2048), (2, 4, 512), (2, 30, 2048)])
+def test_a_pipeline_uses_a_larger_budget_only_for_a_long_backlog(depth, prompts, rows):
+    bench = Bench(2000, depth, BatchLimits(tokens=2048), prefix_cache=False)
+    for _ in range(prompts):
+        bench.add(OPENING[:600], 1)
+    assert bench.scheduler.next_batch().rows == rows
+
+
+@pytest.mark.parametrize("draft_rows", [6, 32])
+def test_drafts_fill_the_rows_that_the_device_has_to_spare(draft_rows):
+    bench = Bench(limits=BatchLimits(draft_rows=draft_rows))
+    for _ in range(8):
+        bench.add([*range(20), *range(11)], 30)
+    bench.scheduler.next_batch()
+    bench.scheduler.settle([11] * 8)
+    assert bench.scheduler.next_batch().rows == max(draft_rows, 8)

@@ -76,6 +76,7 @@ async def test_a_batch_out_of_bounds_fails_alone(worker):
             (batch(hidden=None), "activations"),
             (batch(hidden=Activations("float32", (1, 2), bytearray(8))), "activations"),
             (batch(layer=0), "not here"),
+            (batch(follows=0), "only a lone stage"),
             (batch(steering=Steering(seen=[128])), "steered token"),
             (batch(steering=Steering(bias={-1: 1.0})), "steered token"),
             (batch(steering=Steering(bias={1: float("nan")})), "bias"),

@@ -1,0 +1,69 @@
+"""How large the batches of a route may be, by what its devices can do. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cake_planner.batching import MAX_BATCH_TOKENS
+from cake_planner.devices import GB_PER_SECOND, bandwidth_of
+from cake_planner.layers import LayerRange
+from cake_planner.memory import Workload, read_bytes
+from cake_planner.shape import ModelShape
+from cake_runtime.link.connection import MAX_FRAME_BYTES
+from cake_runtime.link.messages import DeviceReport
+
+DRAFT_ROWS = 6
+"""On a CPU, and the least on any device."""
+MAX_DRAFT_ROWS = 64
+
+_BANDWIDTH_PER_DRAFT_ROW = 100 * GB_PER_SECOND
+_ROWS_PER_READ = 100
+"""A card multiplies about this many rows by 16-bit weights in the time that it reads them."""
+_BATCH_SECONDS = 0.1
+"""Decoding requests wait this long for a batch that a prompt fills."""
+
+
+@dataclass(frozen=True, slots=True)
+class BatchLimits:
+    tokens: int = MAX_BATCH_TOKENS
+    """The token budget of a batch."""
+    draft_rows: int = DRAFT_ROWS
+    """Drafts fill a batch up to this many rows. Beyond it, rows cost more than guesses win."""
+    async_scheduling: bool = False
+    """A decoding step may be sent before the tokens of the last have returned."""
+
+
+def token_budgets(
+    shape: ModelShape, workload: Workload, layers: Sequence[LayerRange], device: DeviceReport
+) -> list[int]:
+    """The budgets above the least that suit a device with these layers, if it has the memory."""
+    if not _has_tensor_cores(workload, device):
+        return []
+    as_floats = read_bytes(shape, workload, layers) * 16 / _weight_bits(shape, workload)
+    timely = _BATCH_SECONDS * _ROWS_PER_READ * _bandwidth(device) / as_floats
+    framed = MAX_FRAME_BYTES // 2 // (4 * shape.hidden_size)
+    most = int(min(timely, framed, device.max_batch_tokens))
+    return [MAX_BATCH_TOKENS << n for n in range(1, (most // MAX_BATCH_TOKENS).bit_length())]
+
+
+def draft_rows(shape: ModelShape, workload: Workload, device: DeviceReport) -> int:
+    """How many rows cost about what one does."""
+    # In a mixture, each further row reads further experts.
+    routed = any(layer.idle_share for layer in (shape.layer, *shape.other_kinds))
+    if routed or not _has_tensor_cores(workload, device):
+        return DRAFT_ROWS
+    rows = _bandwidth(device) / _BANDWIDTH_PER_DRAFT_ROW * _weight_bits(shape, workload) / 16
+    # Down to a power of two, as a CUDA graph pads its rows up to one.
+    return min(max(1 << int(rows).bit_length() >> 1, DRAFT_ROWS), MAX_DRAFT_ROWS)
+
+
+def _has_tensor_cores(workload: Workload, device: DeviceReport) -> bool:
+    """For this dtype, and with kernels that take larger batches."""
+    return device.max_batch_tokens > MAX_BATCH_TOKENS and workload.dtype != "float32"
+
+
+def _bandwidth(device: DeviceReport) -> float:
+    return bandwidth_of(device.kind, device.product, device.memory_bytes)
+
+
+def _weight_bits(shape: ModelShape, workload: Workload) -> int:
+    return {"none": 16, "int8": 8, "fp8": 8}.get(shape.format or workload.quantization, 4)

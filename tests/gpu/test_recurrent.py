@@ -5,6 +5,7 @@ import torch
 from cake_runtime.model import recurrent
 from cake_runtime.model.cuda import recurrent as kernels
 from cake_runtime.model.cuda import recurrent_probe
+from cake_runtime.model.cuda.backend import KERNEL_TOLERANCES
 from cake_runtime.model.cuda.probe import deviation
 from cake_runtime.model.recurrent import Recurrent, State
 from tests.runtime.model.cuda import test_recurrent as cases
@@ -22,11 +23,9 @@ def test_mixed_batches_at_full_size(device, dtype):
 
 def test_the_probe_at_full_size(device, dtype):
     stock = cases.stock_layer(*REAL).to("meta")
-    found, wanted = (
-        recurrent_probe.outputs(advance, stock, device, dtype)
-        for advance in (kernels.advance, recurrent.advance)
-    )
-    assert deviation(found, wanted) < cases.TOLERANCES[dtype]
+    found = recurrent_probe.outputs(kernels.advance, stock, device, dtype)
+    wanted = recurrent_probe.outputs(recurrent.advance, stock, device, torch.float32)
+    assert deviation(found, wanted) < KERNEL_TOLERANCES[dtype] / 2
 
 
 def test_a_graph_follows_its_buffers(device, dtype):

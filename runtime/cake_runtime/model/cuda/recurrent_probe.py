@@ -22,19 +22,23 @@ def outputs(
 ) -> Tensor:
     """The outputs of a few batches and the states after each, as float32 rows on the CPU.
 
-    `stock` gives the sizes alone, and may be on the meta device.
+    `stock` gives the sizes alone, and may be on the meta device. The inputs are the same numbers in
+    every dtype, so that a run in float32 is the reference for all.
     """
     generator = torch.Generator().manual_seed(0)
 
+    def placed(numbers: Tensor) -> Tensor:
+        return numbers.bfloat16().to(device, dtype)
+
     def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
+        return placed(torch.randn(shape, generator=generator))
 
     stock, heads, width = copy.deepcopy(stock), stock.num_v_heads, stock.value_dim
     stock.conv1d.weight = nn.Parameter(noise(*stock.conv1d.weight.shape) / 2)
-    stock.norm.weight = nn.Parameter(noise(stock.head_v_dim) / 4 + 1)
+    stock.norm.weight = nn.Parameter(placed(torch.linspace(0.5, 1.5, stock.head_v_dim)))
     stock.dt_bias = nn.Parameter(noise(heads))
     # From heads that remember a whole prompt to heads that forget within a few tokens.
-    stock.A_log = nn.Parameter(torch.linspace(-7, -1, heads).to(device, dtype))
+    stock.A_log = nn.Parameter(placed(torch.linspace(-7, -1, heads)))
     state = State.of(stock, _SLOTS, device)
     for stale in state.recent, state.memory:
         stale.copy_(noise(*stale.shape))

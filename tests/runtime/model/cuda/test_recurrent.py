@@ -127,10 +127,10 @@ def never_decays(stock, state, step, projected):
 def test_the_probe_passes_the_kernels_and_shows_planted_faults(device, dtype):
     stock = stock_layer(1, 2, 16, 8).to("meta")
 
-    def outputs(advance):
+    def outputs(advance, dtype=dtype):
         return recurrent_probe.outputs(advance, stock, device, dtype, prompt=12)
 
-    wanted = outputs(recurrent.advance)
-    assert deviation(outputs(kernels.advance), wanted) < 2 * TOLERANCES[dtype]
+    wanted = outputs(recurrent.advance, torch.float32)
+    assert deviation(outputs(kernels.advance), wanted) < TOLERANCES[dtype] / 4
     for fault in never_restarts, forgets_the_convolution, never_decays:
         assert deviation(outputs(fault), wanted) > 0.3

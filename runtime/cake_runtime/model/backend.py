@@ -78,7 +78,7 @@ class Backend:
         return self.matrix(source, self.quantization)
 
     def place(self, vector: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return vector.to(self.device, dtype or self.compute_dtype)
+        return vector.to(self.device, dtype or self.compute_dtype).contiguous()
 
     def cache(self, layers: LayerRange, blocks: int) -> Tensor:
         block = (BLOCK_TOKENS, self.blueprint.kv_heads, self.blueprint.head_dim)

@@ -21,7 +21,6 @@ from cake_runtime.model.blueprint import Blueprint
 from cake_runtime.model.cpu.backend import cpu_backend
 from cake_runtime.model.cuda import probe
 from cake_runtime.model.cuda.backend import TOLERANCES
-from cake_runtime.model.cuda.paths import FastPath
 from cake_runtime.model.experts import is_experts
 from cake_runtime.model.matrix import Int4Matrix
 from cake_runtime.model.quantize import to_int8
@@ -220,8 +219,6 @@ def test_deepseeks_router_keeps_float32_among_narrow_weights():
 @pytest.mark.parametrize("name", tiny.STOCK_CONFIGS)
 def test_the_cuda_probe_runs_and_rounding_alone_stays_within_its_tolerances(name):
     blueprint = Blueprint(tiny.tiny_model(name).config.to_dict())
-    unusual = name in ("deepseek_v3", "gemma2", "gpt_oss")
-    assert FastPath.ATTENTION.applies(blueprint, "none", []) != unusual
     small = probe.shrink(blueprint)
     exact = probe.logits(Backend(small, CPU, torch.float32, "none"))
     for dtype in (torch.float16, torch.bfloat16):

@@ -68,7 +68,7 @@ def comparisons(
         case FastPath.RECURRENCE:
             stock = next(filter(None, map(blueprint.recurrent, range(blueprint.layer_count))))
             found = recurrent_probe.outputs(recurrent.advance, stock, device, dtype)
-            yield "a state", found, recurrent_probe.outputs(advance, stock, device, dtype)
+            yield "a state", found, recurrent_probe.outputs(advance, stock, device, torch.float32)
         case FastPath.FUSED:
             yield from check.fused()
 

@@ -30,7 +30,7 @@ def for_matrix(card: Card, layout: Layout, rows: int, features: int, columns: in
     rows = _row_class(rows)
     if rows == 1:
         return _one_row(layout, columns)
-    if layout == Layout.FLOAT or rows > (256 if card.tensor_cores else 16):
+    if layout == Layout.FLOAT or rows > (256 if card.tensor_cores else 32):
         return None
     tile = _rows(card, layout, rows)
     programs = -(-features // tile.features) * -(-rows // tile.rows)

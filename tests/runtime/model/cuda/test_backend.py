@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import pytest
@@ -6,13 +7,21 @@ import torch
 from cake_runtime.model import attention as plain
 from cake_runtime.model.backend import Backend
 from cake_runtime.model.blueprint import Blueprint
-from cake_runtime.model.cuda import attention, fused, graphs, matrix, probe
+from cake_runtime.model.cuda import (
+    attention,
+    checks,
+    decoder,
+    graphs,
+    probe,
+    product,
+    recurrent_probe,
+)
 from cake_runtime.model.cuda.backend import TOLERANCES, cuda_backend
 from cake_runtime.model.cuda.paths import FastPath
 from tests.runtime import tiny
 
 CPU = torch.device("cpu")
-ATTENTION, PRODUCTS, FUSED, GRAPHS = FastPath
+ATTENTION, PRODUCTS, EXPERTS, RECURRENCE, FUSED, GRAPHS = FastPath
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -26,88 +35,108 @@ def chosen(quantization="none", **overrides):
     return cuda_backend(blueprint(**overrides), CPU, torch.float32, quantization)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def short_probe(monkeypatch):
+    """The interpreter is slow. `test_checks` has the checks at their real lengths."""
     monkeypatch.setattr(probe, "_BATCHES", (((0, 3),),))
     monkeypatch.setattr(probe, "BUCKETS", (4,))
+    monkeypatch.setattr(checks, "BATCHES", {"decoding": ((30, 32),)})
+    monkeypatch.setattr(checks, "WINDOW", 9)
+    monkeypatch.setattr(checks, "PRODUCT_ROWS", (2,))
+    monkeypatch.setattr(checks, "EXPERT_ROWS", (1,))
 
 
-def test_sound_paths_are_all_taken(short_probe, replays, caplog):
-    assert chosen("int4").paths == set(FastPath)
+def test_sound_paths_are_all_taken(replays, caplog):
+    backend = chosen("int4")
+    assert (backend.paths, backend.lost_paths) == ({ATTENTION, PRODUCTS, FUSED, GRAPHS}, {})
     assert not caplog.records
     assert replays
 
 
-def test_a_kernel_that_ignores_the_window_is_dropped(monkeypatch, caplog):
+def test_a_kernel_that_ignores_the_window_is_dropped_with_all_that_need_it(monkeypatch, caplog):
     sound = attention.attend_to_stored
-    monkeypatch.setattr(attention, "attend_to_stored", lambda *given: sound(*given[:-1], None))
+    monkeypatch.setattr(attention, "attend_to_stored", lambda *given: sound(*given[:4], None))
     backend = chosen(sliding_window=4096)
-    assert (backend.paths, backend.attend) == (set(), plain.attend)
+    assert (backend.paths, backend.attend) == ({PRODUCTS}, plain.attend)
+    assert "differs from plain torch" in backend.lost_paths.pop("Triton attention")
+    needy = "fused layers", "CUDA graphs"
+    assert backend.lost_paths == dict.fromkeys(needy, "it needs Triton attention")
     assert "without Triton attention" in caplog.text
-    assert "differ from those of plain torch" in caplog.text
 
 
-def test_a_wrong_fused_kernel_leaves_stock_layers(short_probe, monkeypatch, caplog):
-    sound = fused.silu_gate
-    monkeypatch.setattr(fused, "silu_gate", lambda both: sound(both.roll(both.shape[1] // 2, 1)))
-    assert chosen().paths == {ATTENTION}
+def test_kernels_that_are_wrongly_joined_leave_stock_layers(replays, monkeypatch, caplog):
+    monkeypatch.setattr(decoder, "_mlp", lambda _layer, inputs: inputs[None])
+    assert chosen().paths == {ATTENTION, PRODUCTS, GRAPHS}
     assert "without fused layers" in caplog.text
+    assert "logits of a small test" in caplog.text
 
 
-def test_a_product_that_gives_nan_is_dropped_alone(short_probe, replays, monkeypatch, caplog):
-    monkeypatch.setattr(matrix, "_in_registers", lambda *given: given[-1].fill_(torch.nan))
+def test_a_product_that_gives_nan_is_dropped_alone(replays, monkeypatch, caplog):
+    sound = product.multiply
+    monkeypatch.setattr(product, "multiply", lambda *given: sound(*given) * torch.nan)
     assert chosen("int8").paths == {ATTENTION, FUSED, GRAPHS}
-    assert "without quantised products" in caplog.text
+    assert "without Triton products" in caplog.text
 
 
-def test_a_graph_that_does_nothing_is_dropped(short_probe, monkeypatch, caplog):
+def test_a_graph_that_does_nothing_is_dropped(monkeypatch, caplog):
     monkeypatch.setattr(graphs, "Recorder", lambda _device: lambda _work: lambda: None)
-    assert chosen().paths == {ATTENTION, FUSED}
+    assert list(chosen().lost_paths) == ["CUDA graphs"]
     assert "without CUDA graphs" in caplog.text
 
 
-def test_a_failed_capture_warns_once(short_probe, caplog):
-    assert chosen().paths == {ATTENTION, FUSED}  # A CPU has no stream to capture.
+def test_a_failed_capture_warns_once(caplog):
+    assert list(chosen().lost_paths) == ["CUDA graphs"]  # A CPU has no stream to capture.
     assert caplog.text.count("without CUDA graphs") == 1
 
 
-def test_a_missing_compiler_is_named(short_probe, monkeypatch, caplog):
-    def launch(*_):
+def test_a_missing_compiler_is_named(monkeypatch, caplog):
+    def launch(*_, **__):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(attention, "attend_to_stored", launch)
-    assert chosen().paths == set()
+    monkeypatch.setattr(type(attention._attend), "__getitem__", launch)
+    monkeypatch.setattr(checks, "PRODUCT_ROWS", (1,))
+    backend = chosen()
+    assert backend.paths == set()
+    assert "Failed to find C compiler" in backend.lost_paths["Triton attention"]
     assert "Failed to find C compiler" in caplog.text
 
 
 def test_without_triton_the_backend_is_plain(monkeypatch, caplog):
-    for module in ("fast", "attention", "graphs", "dense"):
-        monkeypatch.delitem(sys.modules, f"cake_runtime.model.cuda.{module}", raising=False)
-    monkeypatch.delattr("cake_runtime.model.cuda.attention")
+    for module in ("checks", "activation"):
+        monkeypatch.delitem(sys.modules, f"cake_runtime.model.cuda.{module}")
+        monkeypatch.delattr(f"cake_runtime.model.cuda.{module}")
     model = blueprint()
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert type(cuda_backend(model, CPU, torch.float32, "none")) is Backend
+    backend = cuda_backend(model, CPU, torch.float32, "none")
+    assert (type(backend), len(backend.lost_paths)) == (Backend, 4)
     assert "import of triton halted" in caplog.text
 
 
-def test_another_activation_keeps_stock_layers(short_probe, caplog):
-    assert chosen(hidden_act="gelu").paths == {ATTENTION}
-    assert not caplog.records
+def test_another_activation_keeps_stock_layers_and_loses_nothing(replays):
+    backend = chosen(hidden_act="gelu")
+    assert (backend.paths, backend.lost_paths) == ({ATTENTION, PRODUCTS, GRAPHS}, {})
 
 
 @pytest.mark.parametrize(
-    ("name", "paths"),
-    [("qwen3_5_moe_text", {ATTENTION, PRODUCTS}), ("phi3", {ATTENTION, PRODUCTS})]
-    + [(name, {PRODUCTS}) for name in ("gemma2", "gpt_oss", "deepseek_v3")],
+    ("name", "others"),
+    [
+        ("qwen3_5_moe_text", {EXPERTS, RECURRENCE}),
+        ("deepseek_v3", {EXPERTS}),
+        ("gpt_oss", {EXPERTS, FUSED}),
+    ],
 )
-def test_stock_layers_take_the_paths_that_suit_them(short_probe, caplog, name, paths):
-    model = Blueprint(tiny.tiny_model(name).config.to_dict())
-    assert cuda_backend(model, CPU, torch.float32, "int8").paths == paths
-    assert "runs without" not in caplog.text
+def test_a_family_takes_the_paths_that_suit_it(replays, monkeypatch, name, others):
+    short = functools.partial(recurrent_probe.outputs, prompt=3)
+    monkeypatch.setattr(recurrent_probe, "outputs", short)
+    backend = cuda_backend(
+        Blueprint(tiny.tiny_model(name).config.to_dict()), CPU, torch.float32, "int8"
+    )
+    assert (backend.paths, backend.lost_paths) == ({ATTENTION, PRODUCTS, GRAPHS, *others}, {})
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_rounding_alone_stays_well_within_the_tolerances(name):
+def test_rounding_alone_stays_well_within_the_tolerances(name, monkeypatch):
+    monkeypatch.undo()
     small = probe.shrink(blueprint(name))
     exact = probe.logits(Backend(small, CPU, torch.float32, "none"))
     for dtype in (torch.float16, torch.bfloat16):

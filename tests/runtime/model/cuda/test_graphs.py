@@ -7,7 +7,7 @@ from cake_runtime.model.cuda import graphs
 from cake_runtime.model.cuda.paths import FastPath
 from cake_runtime.model.step import Step
 from tests.runtime import tiny
-from tests.runtime.model.cuda.test_dense import FUSED, fast, small_model
+from tests.runtime.model.cuda.test_decoder import FUSED, fast, small_model
 
 CPU = torch.device("cpu")
 

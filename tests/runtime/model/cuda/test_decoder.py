@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+from cake_planner.layers import LayerRange
+from cake_runtime.batch import Chunk
+from cake_runtime.model.backend import Backend
+from cake_runtime.model.blueprint import EMBEDDING, HEAD, Blueprint
+from cake_runtime.model.cuda.dense import DenseSegment
+from cake_runtime.model.cuda.fast import FastBackend
+from cake_runtime.model.cuda.paths import FastPath
+from cake_runtime.model.dense import DenseParts, load_dense
+from cake_runtime.model.step import Step
+from tests.runtime import tiny
+
+CPU = torch.device("cpu")
+FUSED = {FastPath.ATTENTION, FastPath.FUSED}
+STOCK = {FastPath.FUSED, FastPath.GRAPHS}
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Of padding rows.
+
+
+def fast(paths, quantization="none"):
+    settings = CPU, torch.float32, quantization
+    return lambda blueprint: FastBackend(blueprint, *settings, paths, (2, 4), warm_rows=())
+
+
+def small_model(name):
+    """One layer of each kind, and windows that a short prompt outgrows: the interpreter is slow."""
+    config = tiny.ALL_CONFIGS[name]
+    changes = {"num_hidden_layers": 2}
+    if "sliding_window" in config:
+        changes["sliding_window"] = 5
+    if "max_window_layers" in config:
+        changes["max_window_layers"] = 1
+    if "layer_types" in config:
+        changes["layer_types"] = config["layer_types"][1:3]
+    return tiny.tiny_model(name, **changes)
+
+
+def assert_two_stages_equal_transformers(name, without):
+    model, prompts = small_model(name), tiny.random_prompts(8, 2)
+    paths = set(FastPath.of(Blueprint(model.config.to_dict()))) - without
+    logits = tiny.staged_logits(tiny.stages_of(model, fast(paths), ("0", "1")), prompts, 7)
+    torch.testing.assert_close(logits, tiny.reference_logits(model, prompts), atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
+def test_every_family_equals_transformers(name):
+    assert_two_stages_equal_transformers(name, {FastPath.GRAPHS})
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma2", "gpt_oss"])
+def test_stock_layers_around_the_kernels_equal_transformers(name):
+    assert_two_stages_equal_transformers(name, STOCK)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_moe_text", "granitemoe"])
+def test_padding_rows_disturb_no_expert_and_no_state(name, replays):
+    model, prompts = small_model(name), tiny.random_prompts(2, 1, 2)
+    paths = FastPath.of(Blueprint(model.config.to_dict()))
+    settings = CPU, torch.float32, "none", paths, (4,), ()
+    stages = tiny.stages_of(model, lambda blueprint: FastBackend(blueprint, *settings), ("0-1",))
+    logits = tiny.staged_logits(stages, prompts, 1)
+    torch.testing.assert_close(logits, tiny.reference_logits(model, prompts), atol=5e-5, rtol=0)
+    assert len(replays) == 2
+
+
+def test_a_chunk_inside_a_prompt_gives_no_logits():
+    backend = fast({*FUSED, FastPath.PRODUCTS}, "int8")
+    [(stage, layers)] = tiny.stages_of(small_model("qwen2"), backend, ("1",))
+    assert stage.run(layers, [Chunk([1, 2], 0, [0])], torch.ones(2, 64)) == []
+
+
+def test_the_released_dense_segment_still_runs():
+    model, [prompt], layers = small_model("qwen3"), tiny.random_prompts(3), LayerRange(0, 1)
+    backend = Backend(Blueprint(model.config.to_dict()), CPU, torch.float32, "none")
+    weights = tiny.MemoryWeights(model)
+    parts = {
+        name: (Backend.load if name in (EMBEDDING, HEAD) else load_dense)(backend, name, weights)
+        for name in backend.blueprint.part_names(layers)
+    }
+    dense = DenseParts.of(backend.blueprint, parts, layers)
+    segment = DenseSegment(backend.blueprint, dense, backend.cache(layers, 1))
+    logits = segment(Step.of([Chunk(prompt, 0, [0], samples=3)], CPU), None)
+    torch.testing.assert_close(logits, tiny.reference_logits(model, [prompt]), atol=5e-5, rtol=0)

@@ -20,6 +20,7 @@ from typing import Any
 from unittest.mock import patch
 
 import aiohttp
+import torch
 from tokenizers import Tokenizer, decoders, models
 
 from cake_planner.checkpoint import CONFIG, WEIGHTS, Checkpoint
@@ -59,6 +60,7 @@ def _serving(
 ) -> Iterator[tuple[str, list[subprocess.Popen[bytes]]]]:
     environment = os.environ | {
         "CAKE_CLUSTER_KEY": secrets.token_hex(),
+        "CAKE_DEVICE": device,
         "OMP_WAIT_POLICY": "PASSIVE",  # As `cake worker` sets it, but before torch is imported.
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
     }
@@ -80,10 +82,9 @@ def _serving(
             api = address_of(free)
         whole = Worker("stage", address_of(link), (LayerRange(0, blueprint.layer_count - 1),))
         (topology := folder / "topology.yml").write_text(render_topology([whole]))
-        own = f"--device={device}", f"--socket-fd={link.fileno()}", "--no-discovery"
-        worker = start(__file__, "worker", *own, fds=(link.fileno(),))
-        own = f"--api={api}", f"--topology={topology}", *options
-        yield f"http://{api}", [worker, start("-m", "cake_runtime", "master", *own)]
+        worker = __file__, "worker", f"--socket-fd={link.fileno()}", "--no-discovery"
+        master = "-m", "cake_runtime", "master", f"--api={api}", f"--topology={topology}"
+        yield f"http://{api}", [start(*worker, fds=(link.fileno(),)), start(*master, *options)]
 
 
 def _write_model(folder: Path, blueprint: Blueprint) -> None:
@@ -165,7 +166,7 @@ class _RandomCheckpoint(RandomWeights):
     """Stands in for a worker's `CheckpointWeights`."""
 
     def __init__(self, _model: str, checkpoint: Checkpoint) -> None:
-        super().__init__(Blueprint(checkpoint.config))
+        super().__init__(Blueprint(checkpoint.config), torch.device(os.environ["CAKE_DEVICE"]))
 
     def needs_cache(self, _parts: object) -> bool:
         return False

@@ -31,7 +31,7 @@ FAMILIES = (
     "gpt_oss",
     "deepseek_v3",
 )
-OVERFLOW_FLOAT16 = ("gemma2", "gemma3_text", "glm4")
+OVERFLOW_FLOAT16 = ("gemma2", "gemma3_text", "glm4", "gpt_oss")
 """Their activations can pass float16's range, so `auto` never picks it for them."""
 WRAPPERS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 """Multimodal models, and the family of the text model inside, which alone is served."""

@@ -15,13 +15,15 @@ from accelerate import DistributedType, PartialState
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import Trainer, TrainingArguments, set_seed
 
-from cake_planner.errors import CakeError
+from cake_planner.errors import CakeError, says_out_of_memory
 from cake_recipes.settings import Recipe, read_settings, typed
 from cake_recipes.training import find_run, train
 from cake_telemetry.settings import Settings
 
 R = TypeVar("R", bound=Recipe)
 A = TypeVar("A", bound=TrainingArguments)
+
+_USE_LESS = "Lower per_device_train_batch_size, or use LoRA or FSDP."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +45,11 @@ class Command(Generic[R, A]):
         except (CakeError, OSError) as error:
             sys.exit(f"error: {error}")
         except torch.OutOfMemoryError as error:
-            sys.exit(f"error: {error}\nLower per_device_train_batch_size, or use LoRA or FSDP.")
+            sys.exit(f"error: {error}\n{_USE_LESS}")
+        except RuntimeError as error:
+            if says_out_of_memory(error):
+                sys.exit(f"error: the device ran out of memory ({error})\n{_USE_LESS}")
+            raise
         if torch.distributed.is_initialized():
             torch.distributed.barrier()
             torch.distributed.destroy_process_group()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from msgspec.structs import replace
 
-from cake_planner.errors import CakeError
+from cake_planner.errors import CakeError, says_out_of_memory
 from cake_planner.memory import GIB, MIB, gib
 from cake_planner.profiles import Check, DeviceProfile, Smoketest
 from cake_runtime.smoketest import kernels, training
@@ -33,7 +33,8 @@ def survey(device_name: str, quick: bool, peak_tflops: float | None) -> Smoketes
                 progress = [profile]
             checks.append(Check(name, True, "copies and products are right, and the loss falls"))
         except (CakeError, RuntimeError) as error:  # All of CUDA's errors are RuntimeErrors.
-            checks.append(Check(name, False, str(error).partition("\n")[0][:_MAX_FAULT_CHARACTERS]))
+            fault = "out of memory: " * says_out_of_memory(error) + str(error).partition("\n")[0]
+            checks.append(Check(name, False, fault[:_MAX_FAULT_CHARACTERS]))
         devices += progress
     return Smoketest(str(torch.__version__), quick, checks, devices)
 

@@ -65,9 +65,11 @@ def test_a_worker_with_another_model_or_revision_is_refused():
         check_report(report(revision="abc"), report(revision="def").shape)
 
 
-def test_a_family_that_overflows_float16_is_never_given_it_unasked():
-    gemma = msgspec.structs.replace(SHAPE, family="gemma3_text", dtype="float16")
-    demand = Demand(gemma, memory.workload(gemma), any_dtype=True)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
+def test_a_family_that_overflows_float16_is_never_given_it_unasked(family, dtype):
+    shape = msgspec.structs.replace(SHAPE, family=family, dtype=dtype)
+    demand = Demand(shape, memory.workload(shape), any_dtype=True)
     with pytest.raises(CakeError, match="set the dtype to float32"):
         lay_out(demand, ALONE, {"a": card("a"), "b": card("b", bfloat16=False)})
 

@@ -1,6 +1,6 @@
 """A stand-in for the Hugging Face Hub, because pods in the test bed cannot reach the real one.
 
-`python -m tests.e2e.hub` downloads the model that it serves.
+`python -m tests.e2e.hub` downloads the models that it serves.
 """
 
 import asyncio
@@ -12,33 +12,36 @@ from aiohttp import web
 from huggingface_hub import snapshot_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODELS = MODEL, MIXTURE
 FILES = ["*.json", "*.safetensors", "merges.txt"]
 
 
-def snapshot(download=False):
+def snapshot(model=MODEL, download=False):
     """The model's folder in the local cache. Its name is the commit."""
-    return Path(snapshot_download(MODEL, allow_patterns=FILES, local_files_only=not download))
+    return Path(snapshot_download(model, allow_patterns=FILES, local_files_only=not download))
 
 
-def application(folder):
-    commit = folder.name
-    files = {path.name: path.resolve() for path in folder.iterdir() if path.is_file()}
-
-    def check(request):
-        if request.match_info["model"] != MODEL:
+def application(folders):
+    def look_up(request):
+        """The model's commit, and its files."""
+        if not (folder := folders.get(request.match_info["model"])):
             raise web.HTTPNotFound(headers={"X-Error-Code": "RepoNotFound"})
-        if request.match_info.get("revision", "main") not in ("main", commit):
+        if request.match_info.get("revision", "main") not in ("main", folder.name):
             raise web.HTTPNotFound(headers={"X-Error-Code": "RevisionNotFound"})
+        return folder.name, {p.name: p.resolve() for p in folder.iterdir() if p.is_file()}
 
     async def info(request):
-        check(request)
+        commit, files = look_up(request)
         siblings = [
             {"rfilename": name, "size": blob.stat().st_size} for name, blob in files.items()
         ]
-        return web.json_response({"id": MODEL, "sha": commit, "siblings": siblings})
+        return web.json_response(
+            {"id": request.match_info["model"], "sha": commit, "siblings": siblings}
+        )
 
     async def tree(request):
-        check(request)
+        _, files = look_up(request)
         entries = [
             {"type": "file", "path": name, "size": blob.stat().st_size, "oid": blob.name}
             for name, blob in files.items()
@@ -46,7 +49,7 @@ def application(folder):
         return web.json_response(entries)
 
     async def resolve(request):
-        check(request)
+        commit, files = look_up(request)
         headers = {"X-Repo-Commit": commit}
         if not (blob := files.get(request.match_info["file"])):
             raise web.HTTPNotFound(headers=headers | {"X-Error-Code": "EntryNotFound"})
@@ -64,9 +67,9 @@ def application(folder):
 
 @contextmanager
 def serving(host):
-    """Serves the model from a thread, and yields the value for HF_ENDPOINT."""
+    """Serves the models from a thread, and yields the value for HF_ENDPOINT."""
     loop = asyncio.new_event_loop()
-    runner = web.AppRunner(application(snapshot()), shutdown_timeout=1)
+    runner = web.AppRunner(application({m: snapshot(m) for m in MODELS}), shutdown_timeout=1)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, host, 0).start())
     thread = threading.Thread(target=loop.run_forever, daemon=True)
@@ -81,4 +84,5 @@ def serving(host):
 
 
 if __name__ == "__main__":
-    print(snapshot(download=True))
+    for model in MODELS:
+        print(snapshot(model, download=True))

@@ -52,7 +52,7 @@ tear_down() {
 check_machine
 step "Installing the tools, if they are missing"
 install_tools
-step "Downloading the model"
+step "Downloading the models"
 $python -m tests.e2e.hub
 for part in operator runtime; do
   step "Building cake-$part"

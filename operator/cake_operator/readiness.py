@@ -24,6 +24,8 @@ PROGRESS = {
 }
 """The phase for each reason that is no fault."""
 _LONGEST_VERDICT = 256
+_LONGEST_NOTE = 512
+_MOST_LOST_PATHS = 8
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,18 @@ class Pipeline:
         place = {"stage": named.stage, "node": self.nodes[named.stage], "part": named.part}
         return place | {"message": named.message[:_LONGEST_VERDICT]}
 
+    def lost_paths(self, answer: MasterStatus | None) -> list[str]:
+        """A note for each. Stages that have lost one for the same cause share it."""
+        places: dict[tuple[str, str], dict[str, None]] = {}
+        for stage in answer.stages if answer and answer.topology == self.topology else ():
+            if stage.name in self.nodes:
+                for loss in stage.lost_paths.items():
+                    places.setdefault(loss, {})[self.nodes[stage.name]] = None
+        return [
+            f"lost fast path on {', '.join(nodes)} ({path}): {cause}"[:_LONGEST_NOTE]
+            for (path, cause), nodes in list(places.items())[:_MOST_LOST_PATHS]
+        ]
+
     def waiting_for(self, answer: MasterStatus | None) -> CakeError | None:
         """The first thing that stands between it and serving."""
         if self.unscheduled:
@@ -119,6 +133,7 @@ class Readiness:
     waiting: CakeError | None
     """The first thing that keeps one from it."""
     bottlenecks: list[Object] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -134,14 +149,15 @@ class Readiness:
                 bottlenecks.append({"pipeline": number} | named)
         # A pipeline that only takes its time must not hide another's fault.
         first = min(waits, key=lambda wait: wait.reason in PROGRESS, default=None)
-        return cls(stages, len(pipelines) - len(waits), first, bottlenecks)
+        notes = [note for n, each in pipelines.items() for note in each.lost_paths(answers.get(n))]
+        return cls(stages, len(pipelines) - len(waits), first, bottlenecks, notes)
 
 
 def gist(answer: MasterStatus | None) -> object:
     """All of an answer that reaches the status. Counts and busy shares do not."""
     if answer is None:
         return None
-    stages = [(stage.name, stage.state, stage.available_bytes) for stage in answer.stages]
+    stages = [(s.name, s.state, s.available_bytes, s.lost_paths) for s in answer.stages]
     words = str(_unready_master(answer)), answer.bottleneck and answer.bottleneck.message
     return answer.state, answer.reason, answer.topology, stages, words
 

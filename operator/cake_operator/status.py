@@ -46,6 +46,8 @@ def status_of(
         status |= {"endpoint": endpoint, "stages": stages, "readyStages": count}
     if readiness.bottlenecks:
         status["bottlenecks"] = readiness.bottlenecks
+    if readiness.notes:
+        status["notes"] = [*decision.record.get("notes", []), *readiness.notes]
     if waiting is None and "runtimeImage" in status:
         status["runtimeImage"] = decision.record["runtimeImage"] | {"served": True}
     return status

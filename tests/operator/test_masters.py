@@ -6,7 +6,7 @@ import pytest
 from cake_operator import masters
 from cake_operator.kinds import ClusterKey
 from cake_operator.readiness import Pipeline
-from cake_planner.status import Bottleneck, MasterStatus
+from cake_planner.status import Bottleneck, MasterStatus, WorkerStatus
 from tests.operator.world import fake_master
 
 KEY = ClusterKey("default", "chat")
@@ -69,6 +69,18 @@ def test_a_bottleneck_must_be_a_stage_of_the_plan_and_is_kept_short():
     expected = {"stage": "a", "node": "attic", "part": "stage", "message": "x" * 256}
     assert shown("a", "planned") == expected
     assert shown("b", "planned") is shown("a", "older") is None
+
+
+def test_lost_fast_paths_must_be_on_stages_of_the_plan_and_are_kept_short():
+    def notes(topology="planned", **losses):
+        stages = [WorkerStatus(name=n, host="", lost_paths=lost) for n, lost in losses.items()]
+        answer = MasterStatus(state="ready", topology=topology, stages=stages)
+        return Pipeline({}, {"a": "attic", "b": "den"}, None, "planned").lost_paths(answer)
+
+    lost = {"CUDA graphs": "no capture"}
+    assert notes(a=lost, b=lost) == ["lost fast path on attic, den (CUDA graphs): no capture"]
+    assert notes(a={}, c=lost) == notes("older", a=lost) == []
+    assert list(map(len, notes(a=dict.fromkeys("0123456789", "x" * 999)))) == [512] * 8
 
 
 @pytest.mark.parametrize(

@@ -105,9 +105,10 @@ class Rig(AsyncExitStack):
         topology=None,
         telemetry=None,
         run=None,
+        eager=False,
         **engine,
     ):
-        demand = Demand(shape, load or workload(shape), any_dtype=True, run=run)
+        demand = Demand(shape, load or workload(shape), any_dtype=True, eager=eager, run=run)
         self.engine = Engine(
             Scheduler(slots=demand.workload.concurrency * shape.recurrent), **engine
         )

@@ -127,3 +127,16 @@ def test_a_watch_outlasts_an_outage(plane, tmp_path):
         with plane.outage():
             eventually(lambda: "no Kubernetes API answers" in log.read_text())
         eventually(lambda: log.read_text().count("[]\n") > 1)
+
+
+def test_a_lost_fast_path_is_a_note_for_as_long_as_it_holds(world, cake):
+    world.add_nodes(24576)
+    before = world.serve().get("notes", [])
+    note = "lost fast path on node-0 (CUDA graphs): the capture failed"
+
+    world.master.status.stages[0].lost_paths = {"CUDA graphs": "the capture failed"}
+
+    eventually(lambda: world.cluster()["status"].get("notes") == [*before, note])
+    assert f"Note: {note}" in cake("status", "chat").stdout
+    world.answer()
+    eventually(lambda: world.cluster()["status"].get("notes", []) == before)

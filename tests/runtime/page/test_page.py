@@ -4,6 +4,7 @@ import re
 
 from playwright.async_api import expect
 
+from tests.runtime.fakes import FakeRunner
 from tests.runtime.rig import hurry_verdicts, until
 from tests.runtime.scripts import serve_script
 
@@ -156,6 +157,14 @@ async def test_the_bottleneck_is_named_and_marked(rig, page, monkeypatch):
         "Load · bottleneck"
     )
     await expect(page.locator(".slowest")).to_have_count(1)
+
+
+async def test_a_lost_fast_path_shows_on_its_stage(rig, page, monkeypatch):
+    monkeypatch.setattr(FakeRunner, "lost_paths", {"CUDA graphs": "<b>no</b>"}, raising=False)
+    await serve_script(rig, monkeypatch, LONG, {"a": "0-11"})
+    await page.goto(rig.url)
+    lost = page.locator("#stages li .lost")
+    await expect(lost).to_have_text("Lost fast path (CUDA graphs): <b>no</b>")
 
 
 async def test_the_key_is_asked_for_once_on_a_dark_phone(rig, page, monkeypatch):

@@ -80,6 +80,8 @@ function stageCard(stage, index, bottleneck) {
     state === "ready" && load("Load", stage.busy, "stage"),
     state === "ready" && load("Link out", stage.linkBusy, "link"),
     state === "loading" && share("Weights", stage.progress),
+    Object.entries(stage.lostPaths).map(([path, cause]) =>
+      element("p", { className: "note lost" }, `Lost fast path (${path}): ${cause}`)),
     stage.message && element("p", { className: "note" }, stage.message));
 }
 

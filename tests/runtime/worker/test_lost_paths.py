@@ -1,0 +1,47 @@
+import pytest
+
+from cake_runtime.model.stage import Stage
+from cake_runtime.worker.runner import ModelRunner
+from tests.runtime import tiny
+
+
+@pytest.fixture
+def lost_paths(rig, tmp_path):
+    """What `/status` says of a real worker."""
+    tiny.tiny_model("llama").save_pretrained(tmp_path)
+
+    async def ask(**master):
+        await rig.start_worker("a", runner := ModelRunner(str(tmp_path), None, "cpu"))
+        await rig.serve({"a": f"0-{runner.shape.layer_count - 1}"}, shape=runner.shape, **master)
+        [stage] = (await (await rig.http.get("/status")).json())["stages"]
+        return stage["lostPaths"]
+
+    return ask
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    def fail():
+        raise FileNotFoundError("no cc")
+
+    monkeypatch.setattr("cake_runtime.model.cpu.backend.load_library", fail)
+
+
+async def test_a_worker_with_its_kernels_has_lost_nothing(lost_paths):
+    assert await lost_paths() == {}
+
+
+async def test_kernels_that_cannot_be_built_are_named_with_the_cause(lost_paths, no_compiler):
+    assert "no cc" in (await lost_paths())["CPU kernels"]
+
+
+async def test_eager_loses_nothing(lost_paths, no_compiler):
+    assert await lost_paths(eager=True) == {}
+
+
+async def test_a_loss_during_the_load_shows_as_one_short_line(lost_paths, monkeypatch):
+    def hold(stage, *_, **__):
+        stage.backend.lost_paths["CUDA graphs"] = "x\n" * 999
+
+    monkeypatch.setattr(Stage, "hold", hold)
+    assert await lost_paths() == {"CUDA graphs": "x " * 150}

@@ -110,6 +110,28 @@ async def test_a_seed_repeats_its_text_in_any_company(rig, tiny_checkpoint):
     assert alone == same != other
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+async def test_a_lone_stage_that_runs_ahead_gives_what_a_pipeline_does(rig, tiny_checkpoint, name):
+    few = dict.fromkeys(map(str, range(300, 304)), 30)  # So that tokens recur, and earn drafts.
+    settings = [
+        {"temperature": 0},
+        {"top_p": 0.9, "stop": ["e"]},
+        {"logit_bias": few, "logprobs": True, "top_logprobs": 2},
+        {"logit_bias": few, "extra_body": {"repetition_penalty": 1.5}},
+        {"logit_bias": few, "frequency_penalty": 0.5, "presence_penalty": 1.0},
+    ]
+    folder, outcomes = tiny_checkpoint(name)[1], []
+    for split in ({"a": "0-3"}, {"a": "0-1", "b": "2-3"}):
+        await serve(rig, folder, split)
+        replies = await asyncio.gather(*(rig.ask("Hi", 40, seed=1, **how) for how in settings))
+        scores = [token.logprob for token in replies[2].choices[0].logprobs.content]
+        outcomes.append(([reply.choices[0].message.content for reply in replies], scores))
+        await rig.stop_master()
+    (ahead, ahead_scores), (waiting, waiting_scores) = outcomes
+    assert ahead == waiting and len(set(ahead)) == len(settings)
+    assert ahead_scores == pytest.approx(waiting_scores, abs=1e-4)
+
+
 async def test_a_new_master_and_a_new_split_reload_only_what_moved(
     rig, tiny_checkpoint, monkeypatch
 ):

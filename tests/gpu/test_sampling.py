@@ -94,4 +94,5 @@ def test_the_largest_batch_stays_within_the_planners_room(how, device, dtype):
     others = torch.cuda.memory_allocated() - logits.nbytes
     torch.cuda.reset_peak_memory_stats()
     sample(logits, [Chunk([0], 0, [], 1, how, steering=STEERING)] * len(logits))
-    assert torch.cuda.max_memory_allocated() - others <= 16 * logits.numel()
+    # Of the planner's 16 bytes for a logit, half are left for the graphs and for fragmentation.
+    assert torch.cuda.max_memory_allocated() - others <= 8 * logits.numel()

@@ -3,6 +3,7 @@
 from array import array
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -12,16 +13,14 @@ _ALIGNMENT = 8
 
 def upload(device: torch.device, *arrays: "array[Any]") -> list[Tensor]:
     """The arrays as tensors on the device, in one transfer."""
-    if not any(arrays):
-        return [torch.empty(0, dtype=_DTYPES[own.typecode], device=device) for own in arrays]
-    packed, places = bytearray(), []
+    places, size = [], 0
     for own in arrays:
-        places.append(slice(len(packed), len(packed) + len(own) * own.itemsize))
-        packed += own
-        packed += bytes(-len(packed) % _ALIGNMENT)
-    buffer = torch.frombuffer(packed, dtype=torch.uint8)
-    if device.type == "cuda":
-        buffer = buffer.pin_memory()
+        places.append(slice(size, size + len(own) * own.itemsize))
+        size = -(-places[-1].stop // _ALIGNMENT) * _ALIGNMENT
+    buffer = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda" and size > 0)
+    staging = buffer.numpy()
+    for own, at in zip(arrays, places, strict=True):
+        staging[at] = numpy.frombuffer(own, numpy.uint8)
     buffer = buffer.to(device, non_blocking=True)
     return [buffer[at].view(_DTYPES[own.typecode]) for own, at in zip(arrays, places, strict=True)]
 

@@ -9,7 +9,7 @@ model's step still runs, and the host waits once, for the result.
 import hashlib
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,14 +17,14 @@ from torch import Tensor
 
 from cake_runtime.batch import NOT_FINITE, Chunk, Sampling, Scored
 from cake_runtime.model.pinned import Download, upload
-from cake_runtime.model.steering import Logprobs, steer
+from cake_runtime.model.steering import BAND_ROWS, Logprobs, steer
 
 _CANDIDATES = 256
 """Nearly always holds all that top_k, top_p or min_p keep, and spares sorting the vocabulary."""
 _UNITS = 2.0**40
 _ELEMENTS_AT_ONCE = 1 << 22
-_ROWS_AT_ONCE_ON_A_CARD = 32
-"""Sorting them takes under half of the room that the planner leaves for sampling."""
+_ROWS_SORTED_ON_A_CARD = 16
+"""A sort takes about 50 bytes for each logit."""
 
 
 class PendingSample:
@@ -50,8 +50,8 @@ def queue_sample(logits: Tensor, chunks: Sequence[Chunk]) -> PendingSample:
     """As `sample`, but it does not wait. Work that is queued later may overwrite the logits."""
     if not any(chunk.steering for chunk in chunks):
         return PendingSample(_pick(logits, chunks))
-    changes = any(how.seen or how.bias or how.mask for chunk in chunks if (how := chunk.steering))
-    tokens = _pick(steer(logits, chunks) if changes else logits, chunks)
+    picked = [_steer_and_pick(logits[rows], band) for rows, band in _bands(chunks)]
+    tokens = torch.cat(picked) if len(picked) > 1 else picked[0]
     return PendingSample(tokens, Logprobs(logits, chunks, tokens))
 
 
@@ -71,6 +71,22 @@ class _Settings(NamedTuple):
     min_p: Tensor
 
 
+def _bands(chunks: Sequence[Chunk]) -> Iterator[tuple[slice, Sequence[Chunk]]]:
+    """Runs of whole chunks, with their rows. Only a chunk on its own has more than BAND_ROWS."""
+    first = start = stop = 0
+    for index, chunk in enumerate(chunks):
+        if start < stop and stop + chunk.samples - start > BAND_ROWS:
+            yield slice(start, stop), chunks[first:index]
+            first, start = index, stop
+        stop += chunk.samples
+    yield slice(start, stop), chunks[first:]
+
+
+def _steer_and_pick(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+    changes = any(how.seen or how.bias or how.mask for chunk in chunks if (how := chunk.steering))
+    return _pick(steer(logits, chunks) if changes else logits, chunks)
+
+
 def _pick(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     wanted = [(c.sampling, c.end - back) for c in chunks for back in reversed(range(c.samples))]
     if not wanted:
@@ -81,10 +97,11 @@ def _pick(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     for row, (how, _) in enumerate(wanted):
         if how and how.temperature > 0:
             by_width.setdefault(_width(how, vocabulary, may_look), []).append(row)
-    height = max(1, _ELEMENTS_AT_ONCE // vocabulary) if may_look else _ROWS_AT_ONCE_ON_A_CARD
     widths: list[int] = []
     tables: list[array[Any]] = []
     for width, group in by_width.items():
+        on_a_card = _ROWS_SORTED_ON_A_CARD if width == vocabulary else BAND_ROWS
+        height = max(1, _ELEMENTS_AT_ONCE // vocabulary) if may_look else on_a_card
         for start in range(0, len(group), height):
             band = array("q", group[start : start + height])
             widths.append(width)

@@ -9,6 +9,9 @@ from torch import Tensor
 from cake_runtime.batch import NOT_FINITE, Chunk, Score, Steering
 from cake_runtime.model.pinned import upload
 
+BAND_ROWS = 32
+"""Rows of logits that are copied to float32 at once, so that a large batch needs little memory."""
+
 _LEAST_LOGPROB = -9999.0
 """JSON has no infinity. This is what OpenAI sends in its place."""
 
@@ -58,11 +61,10 @@ class Logprobs:
         """The likeliest tokens, their log-probabilities, and those of the drawn tokens."""
         if self._counts:
             (rows,) = upload(logits.device, array("q", self._counts))
-            logprobs = logits.index_select(0, rows).log_softmax(1, dtype=torch.float32)
-            logprobs = logprobs.nan_to_num_(_LEAST_LOGPROB).clamp_min_(_LEAST_LOGPROB)
-            values, best = logprobs.topk(min(max(self._counts.values()), logits.shape[1]))
-            drawn = tokens.index_select(0, rows).clamp_min_(0)
-            self.tensors = best, values, logprobs.gather(1, drawn[:, None])
+            count = min(max(self._counts.values()), logits.shape[1])
+            bands = [_logprobs(logits, tokens, band, count) for band in rows.split(BAND_ROWS)]
+            joined = map(torch.cat, zip(*bands, strict=True))
+            self.tensors = list(joined) if len(bands) > 1 else bands[0]
 
     def scores(self, tokens: Sequence[int], tensors: Sequence[Tensor]) -> dict[int, Score]:
         """By row, from `self.tensors` or a copy of them."""
@@ -78,6 +80,14 @@ def score(logits: Tensor, chunks: Sequence[Chunk], tokens: Sequence[int]) -> dic
     """By row, for the rows that ask."""
     logprobs = Logprobs(logits, chunks, *upload(logits.device, array("q", tokens)))
     return logprobs.scores(tokens, logprobs.tensors)
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, rows: Tensor, count: int) -> tuple[Tensor, ...]:
+    logprobs = logits.index_select(0, rows).log_softmax(1, dtype=torch.float32)
+    logprobs = logprobs.nan_to_num_(_LEAST_LOGPROB).clamp_min_(_LEAST_LOGPROB)
+    values, best = logprobs.topk(count)
+    drawn = tokens.index_select(0, rows).clamp_min_(0)
+    return best, values, logprobs.gather(1, drawn[:, None])
 
 
 def _steered_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Steering, list[int]]]:

@@ -7,7 +7,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from cake_runtime.batch import NOT_FINITE, Chunk, Sampling, Steering
+from cake_runtime.batch import NOT_FINITE, Chunk, Sampling, Steering, scores_of
 from cake_runtime.model import sampling
 from cake_runtime.model.sampling import queue_sample, sample
 from cake_runtime.model.steering import score, steer
@@ -144,3 +144,21 @@ def test_queueing_reads_no_logit(monkeypatch):
     chunks = [Chunk([0, 0], 0, [], 2, how, steering=steering) for how, _ in RELEASED]
     logits = torch.empty(2 * len(chunks), 600, device="meta")
     assert queue_sample(logits, chunks).tokens.shape == (len(logits),)
+
+
+def test_a_batch_of_several_bands_gives_each_chunk_what_it_gets_alone():
+    chunks = []
+    for index, samples in enumerate([40, 0, 5, 20, 7, 1, 0, 31, 3]):
+        steering = (
+            Steering(1.5, [index], {index: 4.0}, top_logprobs=index % 3) if index != 3 else None
+        )
+        how = RELEASED[index % len(RELEASED)][0]
+        chunks.append(Chunk(list(range(samples + 1)), 0, [], samples, how, steering=steering))
+    logits = torch.randn(107, 600, generator=torch.Generator().manual_seed(0))
+    together, first = sample(logits, chunks), 0
+    for chunk in chunks:
+        rows = range(first, first := first + chunk.samples)
+        alone = sample(logits[rows.start : rows.stop], [chunk])
+        assert together[rows.start : rows.stop] == alone
+        found = {row - rows.start: own for row, own in together.scores.items() if row in rows}
+        assert found == (scores_of(alone) or {})

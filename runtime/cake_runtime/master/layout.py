@@ -17,7 +17,7 @@ from cake_planner.memory import Workload, gib
 from cake_planner.shape import ModelShape
 from cake_planner.topology import Worker, route
 from cake_runtime.link.messages import DeviceReport, Hop, Report, Run
-from cake_runtime.master.limits import BatchLimits, draft_rows, token_budgets
+from cake_runtime.master.limits import BatchLimits, draft_rows, token_budgets, waits_for_drafts
 from cake_runtime.master.placement import Cards, Devices, budget_of, onto_cards, planned
 
 
@@ -94,6 +94,10 @@ def lay_out(demand: Demand, workers: Sequence[Cards], devices: Devices) -> Layou
         limits = BatchLimits(
             min(_batch_tokens(shape, workload, blocks, held, devices) for held in sharers.values()),
             min(draft_rows(shape, workload, devices[name]) for name in hops),
+            waits_for_drafts=any(
+                waits_for_drafts(shape, workload, [layers], devices[worker.name])
+                for worker, layers in segments
+            ),
         )
     return Layout(workload, hops, blocks, len(sharers), limits)
 

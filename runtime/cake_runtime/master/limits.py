@@ -20,6 +20,8 @@ _ROWS_PER_READ = 100
 """A card multiplies about this many rows by 16-bit weights in the time that it reads them."""
 _BATCH_SECONDS = 0.1
 """Decoding requests wait this long for a batch that a prompt fills."""
+_QUICK_STEP_SECONDS = 0.02
+"""Up to here, the 2 ms of a trip to the master cost more than the tenth of steps that it saves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,8 @@ class BatchLimits:
     """Drafts fill a batch up to this many rows. Beyond it, rows cost more than guesses win."""
     async_scheduling: bool = False
     """A decoding step may be sent before the tokens of the last have returned."""
+    waits_for_drafts: bool = True
+    """But not behind a step with drafts, since the next are better once those are judged."""
 
 
 def token_budgets(
@@ -54,6 +58,13 @@ def draft_rows(shape: ModelShape, workload: Workload, device: DeviceReport) -> i
     rows = _bandwidth(device) / _BANDWIDTH_PER_DRAFT_ROW * _weight_bits(shape, workload) / 16
     # Down to a power of two, as a CUDA graph pads its rows up to one.
     return min(max(1 << int(rows).bit_length() >> 1, DRAFT_ROWS), MAX_DRAFT_ROWS)
+
+
+def waits_for_drafts(
+    shape: ModelShape, workload: Workload, layers: Sequence[LayerRange], device: DeviceReport
+) -> bool:
+    seconds = read_bytes(shape, workload, layers) / _bandwidth(device)
+    return device.kind == "cpu" or seconds > _QUICK_STEP_SECONDS
 
 
 def _has_tensor_cores(workload: Workload, device: DeviceReport) -> bool:

@@ -177,13 +177,13 @@ class Scheduler:
         return failed
 
     def _may_run_ahead(self) -> bool:
+        if not self._limits.async_scheduling or len(self.in_flight) != 1:
+            return False
+        if self._limits.waits_for_drafts and any(c.samples > 1 for c in self.in_flight[0].chunks):
+            return False
         # A grammar's mask needs the last token. Were the others to go on without its request,
         # that would get only every other step.
-        return (
-            self._limits.async_scheduling
-            and len(self.in_flight) == 1
-            and not any(r.unsent <= 1 and r.has_grammar for r in self.running)
-        )
+        return not any(r.unsent <= 1 and r.has_grammar for r in self.running)
 
     def _add_decodes(self, batch: Batch, followed: Batch) -> None:
         pending = {

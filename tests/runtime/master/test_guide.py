@@ -32,7 +32,7 @@ class Alternating:
 def generate(preferences, grammar, blocks=100, replay_every=0, speculation=False, ahead=False):
     """Three requests' tokens and scores, and the chunks as they were computed."""
     scheduler, model, computed = Scheduler(speculation=speculation), PagedHistory(blocks), []
-    limits = BatchLimits(async_scheduling=ahead)
+    limits = BatchLimits(async_scheduling=ahead, waits_for_drafts=False)
     scheduler.reset(blocks, 1, limits)
     requests = [
         Request(

@@ -113,6 +113,11 @@ def test_the_token_budget_and_the_draft_rows_follow_the_device(device, options, 
     assert (limits.tokens, limits.draft_rows) == (tokens, draft_rows)
 
 
+def test_only_a_device_with_slow_steps_waits_for_drafts_to_be_judged():
+    assert alone_on(gpu("Tesla T4")).limits.waits_for_drafts
+    assert not alone_on(gpu("NVIDIA H100")).limits.waits_for_drafts
+
+
 def test_the_slowest_device_sets_the_limits_of_a_pipeline():
     workers = [
         [Worker("a", "a:1", (LayerRange(0, 15),))],

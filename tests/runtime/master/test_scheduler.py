@@ -12,7 +12,7 @@ from tests.runtime.fakes import PagedHistory, Receiver, expected_reply
 
 CONTEXT = 700
 OPENING = expected_reply([1], CONTEXT)
-ASYNC = BatchLimits(async_scheduling=True)
+ASYNC = BatchLimits(async_scheduling=True, waits_for_drafts=False)
 
 
 class Bench:
@@ -79,7 +79,7 @@ pools = st.integers(blocks_for(CONTEXT), 2 * blocks_for(CONTEXT))
 sizes = st.sampled_from([512, 1024]), st.sampled_from([6, 32])
 routes = st.one_of(
     st.tuples(pools, st.integers(1, 4), st.builds(BatchLimits, *sizes)),
-    st.tuples(pools, st.just(1), st.builds(BatchLimits, *sizes, st.just(True))),
+    st.tuples(pools, st.just(1), st.builds(BatchLimits, *sizes, st.just(True), st.booleans())),
 )
 events = st.one_of(
     st.tuples(st.just("add"), prompts, st.integers(1, 80), st.just(())),
@@ -276,6 +276,7 @@ def test_drafts_save_nearly_as_many_steps_when_they_are_queued_ahead():
         assert request.tokens == text[:-1]
         return len(bench.batches)
 
+    assert steps(BatchLimits(async_scheduling=True)) == steps(None)
     # Only the step after a wrong guess goes without drafts that it might have had.
     assert steps(ASYNC) <= 1.1 * steps(None) < steps(None, speculation=False) / 3
 

@@ -1,6 +1,6 @@
 """The batches that a stage is given."""
 
-from cake_planner.batching import MAX_BATCH_SAMPLES, blocks_for
+from cake_planner.batching import MAX_BATCH_SAMPLES, MAX_GPU_BATCH_TOKENS, blocks_for
 from cake_runtime.batch import Chunk, Sampling, Steering
 
 CONTEXT = 4096
@@ -55,6 +55,8 @@ def other_batches(vocabulary):
     for rows in (*_ROWS, *_LONG_ROWS):
         batches[f"a prompt of {rows}"] = [_chunk(0, rows, 1, start=0)]
         batches[f"a prompt's last {rows}"] = [_chunk(0, rows, 1, *how, start=CONTEXT - rows)]
+    prompts = range(MAX_GPU_BATCH_TOKENS // CONTEXT)
+    batches["the largest batch"] = [_chunk(stream, CONTEXT, 1, start=0) for stream in prompts]
     for rows in (7, 128, 500):
         batches[f"a prompt's middle {rows}"] = [_chunk(0, rows, 0)]
         decoding = [_chunk(stream, 1, 1) for stream in range(1, 12)]

@@ -2,6 +2,7 @@
 
 from cake_planner.memory import MIB
 from tests.cuda_stub.batches import STREAMS
+from tests.cuda_stub.measure import step_name
 
 KERNELS_A_LAYER = 25
 
@@ -31,7 +32,8 @@ def table_row(case, measurement):
     splits = measurement.splits
     steps = [counts for split in splits for counts in split.decoding.values()]
     batches = [*steps, *(counts for split in splits for counts in split.others.values())]
-    fullest = max(splits, key=lambda split: split.peak_bytes - split.planned_bytes)
+    peaks = (peak for split in splits for peak in split.peaks.values())
+    fullest = max(peaks, key=lambda peak: peak.taken - peak.planned)
 
     def pair(count):
         worst = (max(count(s, s.decoding[n, "greedy"]) for s in splits) for n in (1, STREAMS))
@@ -44,9 +46,7 @@ def table_row(case, measurement):
         _span([counts.replays for counts in steps]),
         _span([counts.syncs for counts in steps]),
         str(sum(counts.module_loads for counts in batches)),
-        f"{fullest.tensor_bytes // MIB:,}",
-        f"{fullest.peak_bytes // MIB:,}",
-        f"{fullest.planned_bytes // MIB:,}",
+        *(f"{size // MIB:,}" for size in fullest),
     )
 
 
@@ -55,9 +55,11 @@ def _breaches(measurement):
     yield from (("fast paths", f"{path}: {why}") for path, why in measurement.lost_paths.items())
     for split in measurement.splits:
         where = f"layers {split.layers}"
-        if (excess := split.peak_bytes - split.planned_bytes) > 0:
-            yield "memory", f"{where}: {excess / MIB:.0f} MiB over {split.planned_bytes // MIB}"
-        steps = {f"{n} streams with {how}": counts for (n, how), counts in split.decoding.items()}
+        for name, (tensors, taken, planned) in split.peaks.items():
+            if taken > planned:
+                sizes = f"{taken // MIB} MiB ({tensors // MIB} in tensors) of {planned // MIB}"
+                yield "memory", f"{where}, {name}: {sizes}"
+        steps = {step_name(*key): counts for key, counts in split.decoding.items()}
         for name, counts in steps.items():
             if counts.replays != 1:
                 yield "replays", f"{where}, {name}: {counts.replays}"

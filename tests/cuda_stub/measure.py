@@ -3,12 +3,14 @@
 import gc
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 from triton.runtime.jit import JITFunction
 
 from cake_planner import memory
+from cake_planner.batching import MAX_BATCH_TOKENS
 from cake_planner.families import OVERFLOW_FLOAT16
 from cake_planner.layers import LayerRange
 from cake_runtime.model.cuda import probe
@@ -41,16 +43,21 @@ class Case:
         return f"{self.family}-{self.card}-{self.dtype if self.weights == 'none' else self.weights}"
 
 
+class Peak(NamedTuple):
+    """In bytes."""
+
+    tensors: int
+    taken: int
+    """From the card, by torch's allocator."""
+    planned: int
+
+
 @dataclass
 class Split:
     layers: LayerRange
-    planned_bytes: int
-    peak_bytes: int = 0
-    """What torch took from the card."""
-    tensor_bytes: int = 0
-    """The most that tensors held at once."""
     decoding: dict[tuple[int, str], stub.Counts] = field(default_factory=dict)
     others: dict[str, stub.Counts] = field(default_factory=dict)
+    peaks: dict[str, Peak] = field(default_factory=dict)
 
 
 @dataclass
@@ -62,64 +69,76 @@ class Measurement:
 
 
 def measure(case, splits=SPLITS):
-    device, dtype = stub.CARDS[case.card], getattr(torch, case.dtype)
-    format = case.weights if case.weights in FORMATS else None
-    quantization = "none" if format else case.weights
-    checkpoint = ZeroCheckpoint(CONFIGS[case.family], dtype, format)
-    blueprint, shape = checkpoint.blueprint, checkpoint.model_shape()
-    workload = memory.Workload(batches.CONTEXT, batches.STREAMS, case.dtype, quantization)
-    blocks = memory.needed_blocks(workload)
-    results = [Split(r, memory.stage_bytes(shape, workload, [r], blocks)) for r in splits]
-
-    _start_afresh(device)
-    left_over, faults = torch.cuda.memory_reserved(device), []
-    stub.limit_memory(device, left_over + results[0].planned_bytes)
-    with _passing_the_check_at_load():
-        backend = choose_backend(blueprint, device, dtype, quantization, eager=False)
-    stage = Stage(backend, open_weights(checkpoint, checkpoint.config))
-    for split in results:
-        if split is not results[0]:
-            # `hold` starts so too. What was held before was the last plan's to count.
-            stage.release(keep=blueprint.part_names(split.layers))
-            _take_peaks(device)
-        stub.limit_memory(device, left_over + split.planned_bytes)
-        stage.hold([split.layers], blocks, slots=batches.STREAMS)
-        if stub.graphs_use_freed_tensors(device):
-            faults.append("a graph that points to a freed tensor")
-        _run_batches(stage, split)
-        split.peak_bytes -= left_over
-    stage.release()
+    worker = _Worker(case)
+    results = [worker.serve(layers) for layers in splits]
+    backend = worker.stage.backend
+    worker.stage.release()
     if stub.has_context(stub.IDLE_CARD):
-        faults.append("a context on another card")
-    faults += stub.take_faults()
-    return Measurement(fits_decoder(blueprint), results, dict(backend.lost_paths), faults)
+        worker.faults.append("a context on another card")
+    faults = worker.faults + stub.take_faults()
+    return Measurement(fits_decoder(backend.blueprint), results, backend.lost_paths, faults)
 
 
-def _run_batches(stage, split):
-    config = stage.backend.blueprint.config
+class _Worker:
+    def __init__(self, case):
+        self._device, self._dtype = stub.CARDS[case.card], getattr(torch, case.dtype)
+        format = case.weights if case.weights in FORMATS else None
+        self._checkpoint = ZeroCheckpoint(CONFIGS[case.family], self._dtype, format)
+        self._blueprint, self._shape = self._checkpoint.blueprint, self._checkpoint.model_shape()
+        quantization = "none" if format else case.weights
+        self._workload = memory.Workload(batches.CONTEXT, batches.STREAMS, case.dtype, quantization)
+        self._blocks = memory.needed_blocks(self._workload)
+        _start_afresh(self._device)
+        self._left_by_other_tests = torch.cuda.memory_reserved(self._device)
+        self.stage, self.faults = None, []
 
-    def run(chunks):
-        hidden = torch.empty(_rows(chunks), config.hidden_size, dtype=stage.backend.dtype)
-        stub.take_counts()
-        stage.run(split.layers, chunks, hidden if split.layers.first else None)
-        return stub.take_counts()
+    def serve(self, layers):
+        split = Split(layers)
+        if self.stage:  # `hold` starts so too. What this frees was the last plan's to count.
+            self.stage.release(keep=self._blueprint.part_names(layers))
+        else:
+            with self._planned(split, "the check at load"):
+                self.stage = self._new_stage()
+        with self._planned(split, "the load"):
+            self.stage.hold([layers], self._blocks, slots=batches.STREAMS)
+        if stub.graphs_use_freed_tensors(self._device):
+            self.faults.append("a graph that points to a freed tensor")
+        for key, chunks in batches.decoding_steps(self._shape.vocab_size).items():
+            split.decoding[key] = self._run(split, step_name(*key), chunks)
+        others = batches.other_batches(self._shape.vocab_size).items()
+        # The plan grows with the batch, and what torch has cached must not come from a larger one.
+        for name, chunks in sorted(others, key=lambda batch: _rows(batch[1])):
+            split.others[name] = self._run(split, name, chunks)
+        return split
 
-    steps, others = (
-        batches.decoding_steps(config.vocab_size),
-        batches.other_batches(config.vocab_size),
-    )
-    split.decoding = {key: run(chunks) for key, chunks in steps.items()}
-    planned = {k: v for k, v in others.items() if _rows(v) <= memory.MAX_BATCH_TOKENS}
-    split.others = {name: run(chunks) for name, chunks in planned.items()}
-    split.peak_bytes, split.tensor_bytes = _take_peaks(stage.backend.device)
-    stub.limit_memory(stage.backend.device, 1 << 40)
-    split.others |= {name: run(chunks) for name, chunks in others.items() if name not in planned}
+    def _new_stage(self):
+        settings = self._device, self._dtype, self._workload.quantization
+        with _passing_the_check_at_load():
+            backend = choose_backend(self._blueprint, *settings, eager=False)
+        return Stage(backend, open_weights(self._checkpoint, self._checkpoint.config))
+
+    def _run(self, split, name, chunks):
+        hidden = torch.empty(_rows(chunks), self._shape.hidden_size, dtype=self._dtype)
+        with self._planned(split, name, len(hidden)):
+            stub.take_counts()
+            self.stage.run(split.layers, chunks, hidden if split.layers.first else None)
+            return stub.take_counts()
+
+    @contextmanager
+    def _planned(self, split, name, rows=0):
+        device, others = self._device, self._left_by_other_tests
+        room = self._blocks, max(rows, MAX_BATCH_TOKENS)
+        planned = memory.stage_bytes(self._shape, self._workload, [split.layers], *room)
+        stub.limit_memory(device, others + planned)
+        stub.take_peak(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        yield
+        tensors = torch.cuda.max_memory_allocated(device)
+        split.peaks[name] = Peak(tensors, stub.take_peak(device) - others, planned)
 
 
-def _take_peaks(device):
-    peaks = stub.take_peak(device), torch.cuda.max_memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    return peaks
+def step_name(streams, setting):
+    return f"{streams} streams with {setting}"
 
 
 def _rows(chunks):
@@ -134,10 +153,12 @@ def _start_afresh(device):
         if type(found) is JITFunction:
             found.device_caches.clear()
     torch._C._cuda_clearCublasWorkspaces()
+    # torch's default on this card. Left alone, it would keep that of the first card that it met.
+    hopper = torch.cuda.get_device_capability(device) >= (9, 0)
+    torch.backends.cuda.cublas_workspace_size((32768 if hopper else 8320) << 10)
     gc.collect()
     gc.freeze()  # A load collects many times, and need not walk through transformers for each.
     torch.cuda.empty_cache()
-    _take_peaks(device)
 
 
 @contextmanager

@@ -113,11 +113,11 @@ INLINE void integer_tile(enum kind kind, int rows, int panels, const struct matr
     for (int64_t g = 0; g < groups; g++, weights += group_bytes) {
         ivec sums[TILE_ROWS][BAND / LANES];
         EACH_SUM sums[r][v] = first_sums(kind, x[r] + g);
-        UNROLL for (int i = 0; i < panels; i++) {
-            const char *group = weights + i * stride;
-            UNROLL for (int at = 0; at < group_bytes; at += 64)
-                __builtin_prefetch(group + 2 * group_bytes + at);
-            UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
+        UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
+            UNROLL for (int i = 0; i < panels; i++) {
+                const char *group = weights + i * stride;
+                UNROLL for (int at = quad * 64; at < group_bytes; at += GROUP / 4 * 64)
+                    __builtin_prefetch(group + at + PREFETCH_BYTES);
                 uvec w[PANEL_VECS];
                 UNROLL for (int v = 0; v < PANEL_VECS; v++) w[v] = codes_at(kind, group, quad, v);
                 UNROLL for (int r = 0; r < rows; r++) {

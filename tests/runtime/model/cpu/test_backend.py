@@ -3,6 +3,7 @@ import weakref
 import pytest
 import torch
 
+from cake_runtime.model import attention
 from cake_runtime.model.backend import Backend
 from cake_runtime.model.blueprint import Blueprint
 from cake_runtime.model.cpu.backend import NativeBackend, PackedBackend, cpu_backend
@@ -50,6 +51,7 @@ def test_the_c_step_equals_transformers(name, settings):
     ids=str,
 )
 def test_stock_layers_take_the_c_attention_and_experts(monkeypatch, name, settings):
+    monkeypatch.delattr(attention, "_grouped")
     monkeypatch.delattr(Experts, "_run")
     model = tiny.tiny_model(name, **settings)
     stages = chosen_stages(model)

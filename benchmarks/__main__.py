@@ -17,7 +17,8 @@ from benchmarks.telemetry import telemetry
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(speed.f16, speed.large, speed.quantized, speed.transformers, speed.split),
+        *(speed.f16, speed.quantized, speed.gemma, speed.experts),
+        *(speed.large, speed.transformers, speed.split),
         *(speed.pipeline, speed.prefix, speed.speculation, speed.master),
         *(cost.memory, cost.quality, speed.growth, telemetry),
     )

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+from benchmarks.models import MODEL, folder_of
 from benchmarks.rows import Row
 from benchmarks.server import REAL_TEXT, Server, cake, free_address, wait_for
-from benchmarks.speed import MODEL, folder_of
 from cake_planner.batching import MAX_BATCH_TOKENS, blocks_for
 from cake_planner.checkpoint import read_folder
 from cake_planner.layers import LayerRange
@@ -54,19 +54,23 @@ def memory() -> Iterator[Row]:
 def quality() -> Iterator[Row]:
     exact = _perplexity("none")
     for quantization in ("int8", "int4"):
-        yield Row(f"Perplexity in {quantization}", _perplexity(quantization), "bfloat16", exact, "")
+        name, found = f"Perplexity in {quantization}", _perplexity(quantization)
+        floats = _perplexity(quantization, integer_products=False)
+        yield Row(name, found, "bfloat16", exact, "", digits=3)
+        yield Row(name, found, "float products", floats, "", at_most=1.01, digits=3)
 
 
 def _resident_bytes(pid: int, field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
-def _perplexity(quantization: str) -> float:
+def _perplexity(quantization: str, integer_products: bool = True) -> float:
     """Over windows spread through the text, each read without the others."""
     folder = folder_of(MODEL)
     checkpoint, tokenizer = read_folder(folder), AutoTokenizer.from_pretrained(folder)
     blueprint, weights = Blueprint(checkpoint.config), CheckpointWeights(str(folder), checkpoint)
     backend = choose_backend(blueprint, torch.device("cpu"), torch.bfloat16, quantization, False)
+    backend.integer_products = integer_products
     stage, layers = Stage(backend, weights), LayerRange(0, blueprint.layer_count - 1)
     blocks = list(range(blocks_for(MAX_BATCH_TOKENS)))
     weights.fetch(stage.missing_parts([layers]))

@@ -15,6 +15,7 @@ class Row:
     unit: str = "tokens/s"
     at_least: float | None = None
     at_most: float | None = None
+    digits: int = 1
 
     @property
     def ratio(self) -> float:
@@ -26,7 +27,8 @@ class Row:
             target = f"≥ {self.at_least:g} {'met' if self.ratio >= self.at_least else 'MISSED'}"
         if self.at_most:
             target = f"≤ {self.at_most:g} {'met' if self.ratio <= self.at_most else 'MISSED'}"
-        figures = f"{self.ours:,.1f} {self.unit} | {self.peer} | {self.theirs:,.1f}"
+        ours, theirs = (f"{figure:,.{self.digits}f}" for figure in (self.ours, self.theirs))
+        figures = f"{ours} {self.unit} | {self.peer} | {theirs}"
         return f"| {self.measure} | {figures} | {self.ratio:.2f} | {target} |"
 
 

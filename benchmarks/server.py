@@ -59,6 +59,9 @@ class Server:
     def __init__(self, address: str, folder: Path) -> None:
         self._url = f"http://{address}/v1/chat/completions"
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._preamble = []
+        if self._frame_tokens() >= PROMPT:  # The template's own system prompt leaves no room.
+            self._preamble = [{"role": "system", "content": "You are a writer."}]
 
     @classmethod
     @contextmanager
@@ -70,10 +73,8 @@ class Server:
 
     def prompt(self, tokens: int, variant: int = 0) -> str:
         """Real text that the chat template makes `tokens` long, and that asks for a long reply."""
-        chat = [{"role": "user", "content": _LONG_ANSWER}]
-        frame = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         words = self._tokenizer.encode(REAL_TEXT[variant * 997 :][: tokens * 8])
-        return self._tokenizer.decode(words[: tokens - len(frame)]) + _LONG_ANSWER
+        return self._tokenizer.decode(words[: tokens - self._frame_tokens()]) + _LONG_ANSWER
 
     def ask(self, prompts: list[str], max_tokens: int) -> list[Stream]:
         async def all_at_once() -> list[Stream]:
@@ -109,9 +110,17 @@ class Server:
         tokens = sum(reply.usage["completion_tokens"] - 1 for reply in replies)
         return tokens / sum(reply.arrivals[-1] - reply.arrivals[0] for reply in replies)
 
+    def _chat(self, prompt: str) -> list[dict[str, str]]:
+        return [*self._preamble, {"role": "user", "content": prompt}]
+
+    def _frame_tokens(self) -> int:
+        chat = self._chat(_LONG_ANSWER)
+        frame = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        return len(frame["input_ids"])
+
     async def _stream(self, http: aiohttp.ClientSession, prompt: str, max_tokens: int) -> Stream:
         body = {
-            "messages": [{"role": "user", "content": prompt}],
+            "messages": self._chat(prompt),
             "max_tokens": max_tokens,
             "temperature": 0,
             "stream": True,

@@ -8,15 +8,12 @@ from operator import methodcaller
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
+from benchmarks.models import GEMMA, LARGE_MODEL, MIXTURE, MODEL, folder_of
 from benchmarks.peers import LlamaCpp, Transformers
 from benchmarks.rows import ROUNDS, Row, best_of
 from benchmarks.server import BARE, Server
 from benchmarks.stand_ins import master_of_stand_ins
-
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 MEASURES = {
     "Prefill of 512 tokens": methodcaller("prefill", 512),
@@ -36,10 +33,6 @@ EDITING = [
     "their way to school.",
 ]
 FREE_TEXT = ["Write a short story about a lighthouse keeper.", "Why do we have seasons?"]
-
-
-def folder_of(model: str) -> Path:
-    return Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
 
 
 def served(*flags: object, model: str = MODEL) -> AbstractContextManager[Server]:
@@ -73,22 +66,33 @@ def transformers() -> Iterator[Row]:
             yield Row(name, measure(ours), f"transformers {dtype}", theirs, at_least=1)
 
 
+def _versus_llama(model: str, name: str, bits: str, *targets: float) -> Iterator[Row]:
+    kind = {"none": "f16", "int8": "q8_0", "int4": "q4_0"}[bits]
+    with served(*BARE, "--quantization", bits, model=model) as ours, llama(kind, model) as peer:
+        goals = dict(zip(MEASURES, targets, strict=True))
+        yield from _versus(ours, peer, f"llama.cpp {kind.upper()}", goals, f"{name}, ")
+
+
 def f16() -> Iterator[Row]:
-    with served(*BARE) as ours, llama("f16") as peer:
-        targets = dict(zip(MEASURES, (1.2, 0.8, 1.0), strict=True))
-        yield from _versus(ours, peer, "llama.cpp F16", targets)
+    yield from _versus_llama(MODEL, "16 bits", "none", 1.3, 1.0, 1.4)
+
+
+def quantized() -> Iterator[Row]:
+    yield from _versus_llama(MODEL, "int8", "int8", 1.2, 1.0, 1.2)
+    yield from _versus_llama(MODEL, "int4", "int4", 1.0, 1.0, 1.0)
+
+
+def gemma() -> Iterator[Row]:
+    yield from _versus_llama(GEMMA, "Gemma 3", "none", 1.2, 0.95, 1.2)
+
+
+def experts() -> Iterator[Row]:
+    yield from _versus_llama(MIXTURE, "Experts", "none", 1.2, 0.95, 1.2)
 
 
 def large() -> Iterator[Row]:
     with served(*BARE, model=LARGE_MODEL) as ours, llama("f16", LARGE_MODEL) as peer:
         yield from _versus(ours, peer, "llama.cpp F16", {"One stream": 0.9}, "1.7B, ")
-
-
-def quantized() -> Iterator[Row]:
-    for bits, kind, target in [("int8", "q8_0", 1.0), ("int4", "q4_0", 0.7)]:
-        with served(*BARE, "--quantization", bits) as ours, llama(kind) as peer:
-            name = f"llama.cpp {kind.upper()}"
-            yield from _versus(ours, peer, name, {"One stream": target}, f"{bits}, ")
 
 
 def split() -> Iterator[Row]:

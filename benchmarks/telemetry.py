@@ -15,9 +15,10 @@ from unittest.mock import patch
 
 import psutil
 
+from benchmarks.models import MODEL, folder_of
 from benchmarks.rows import Row
 from benchmarks.server import BARE, Server
-from benchmarks.speed import MODEL, folder_of, served
+from benchmarks.speed import served
 from benchmarks.stand_ins import master_of_stand_ins
 
 STARTS = 4

@@ -1,0 +1,44 @@
+"""The models that are measured, as folders."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, Gemma3TextConfig
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GEMMA = "gemma-3-1b-layers"
+"""Gemma's weights need a licence, so these are random. The vocabulary is SmolLM2's."""
+
+
+def folder_of(model: str) -> Path:
+    if model != GEMMA:
+        return Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
+    folder = Path("build", GEMMA).absolute()
+    if not folder.exists():
+        _save_gemma(folder.with_suffix(".partial"))
+        folder.with_suffix(".partial").replace(folder)
+    return folder
+
+
+def _save_gemma(folder: Path) -> None:
+    config = Gemma3TextConfig(
+        vocab_size=49152,
+        hidden_size=1152,
+        intermediate_size=6912,
+        num_hidden_layers=26,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=256,
+        sliding_window=512,
+        max_position_embeddings=32768,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(folder_of(MODEL) / file, folder)

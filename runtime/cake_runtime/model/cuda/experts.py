@@ -49,7 +49,7 @@ def _one_by_one(mlp: Mlp, inputs: Tensor, chosen: Tensor, shares: Tensor) -> Ten
             up = _times_expert(mlp.up, expert, mlp.experts, inputs[own % len(inputs)])
             gated = activation.activate(up[None], mlp.activation, inputs.dtype)
             outputs[own] = _times_expert(mlp.down, expert, mlp.experts, gated)
-    return outputs.mul_(shares.view(-1, 1)).unflatten(0, chosen.shape)
+    return outputs.mul_(shares.view(-1, 1)).view(*chosen.shape, -1)
 
 
 def _times_expert(stack: Matrix, expert: int, experts: int, inputs: Tensor) -> Tensor:
@@ -57,7 +57,8 @@ def _times_expert(stack: Matrix, expert: int, experts: int, inputs: Tensor) -> T
         outputs: Tensor = stack.matrices[expert](inputs)
         return outputs
     if isinstance(stack, Reordered):
-        stack, inputs = stack.matrix, inputs.index_select(1, stack.orders[expert])
+        inputs = inputs.index_select(1, stack.orders[expert])
+        stack = stack.matrix
     assert isinstance(stack, TritonMatrix)
     height = len(stack.packed.codes) // experts
     return product.multiply_expanded(

@@ -30,8 +30,8 @@ from cake_runtime.model.stage import Stage
 SHARED_KIB = {61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {
     *("_store", "_attend", "_merge"),
-    *("_add_norm", "_rotate_and_store", "_silu_gate"),
-    *("_multiply", "_expand"),
+    *("_add_and_norm", "_rotate_and_store", "_activate"),
+    *("_multiply", "_expand", "_top_k", "_group_by_expert"),
 }
 LATER_BATCHES = ([1, 1, 1], [4, 1, 2], [1] * 16, [16], [17], [30, 1, 1], [1] * 70, [300, 1, 211])
 
@@ -73,7 +73,7 @@ class AbsentCard:
 def report_compiles(target, dtype, head_dim):
     """Loads stages and then runs batches of many shapes, with every launch made a compile."""
     triton.runtime.driver.set_active(AbsentCard(target))
-    card.card_of = lambda *_: card.Card(100, target >= 80 and dtype != torch.float32)
+    card.card_of = lambda *_: card.card_with(target // 10, 100, dtype)
     seen, after_load = set(), False
 
     def launch(function, grid):
@@ -88,11 +88,12 @@ def report_compiles(target, dtype, head_dim):
         return compile_only
 
     JITFunction.__getitem__ = launch
-    config = {"model_type": "qwen3", "num_hidden_layers": 1, "vocab_size": 256}
-    config |= {"hidden_size": 256, "intermediate_size": 256, "head_dim": head_dim}
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 1, "vocab_size": 256}
+    config |= {"num_experts": 40, "num_experts_per_tok": 2}
+    config |= {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": head_dim}
     config |= {"num_attention_heads": 8, "num_key_value_heads": 2}
     layers = LayerRange(0, 0)
-    for paths in ({FastPath.ATTENTION, FastPath.PRODUCTS}, set(FastPath) - {FastPath.GRAPHS}):
+    for paths in (set(FastPath) - {FastPath.GRAPHS} - less for less in ({FastPath.FUSED}, set())):
         after_load, blueprint = False, Blueprint(config)
         backend = FastBackend(blueprint, torch.device("cpu"), dtype, "int4", paths)
         stage = Stage(backend, probe.RandomWeights(blueprint))

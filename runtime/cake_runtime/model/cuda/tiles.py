@@ -1,4 +1,4 @@
-"""Which tile a product takes. Pure; `python -m benchmarks.gpu_tiles` measures the choices."""
+"""Which tile a product takes. Pure; `python -m benchmarks.gpu_products` measures the choices."""
 
 from typing import NamedTuple
 

@@ -1,0 +1,70 @@
+"""Microseconds for the four products of a Llama-3-8B layer in each layout, beside torch's own.
+
+They are replayed as a CUDA graph over several layers, so that no weight stays in the card's cache.
+"""
+
+import statistics
+import sys
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from benchmarks.gpu import LLAMA_3_8B, seconds
+from cake_planner.formats import INT4_GROUP
+from cake_runtime.model.blueprint import Blueprint, layer_name
+from cake_runtime.model.cuda.graphs import Recorder
+from cake_runtime.model.cuda.matrix import TRITON_MATRICES
+from cake_runtime.model.cuda.probe import RandomWeights
+from cake_runtime.model.weights import MatrixSource
+
+LAYERS = 3
+ROWS = (1, 8, 32, 64, 128, 256, 512)
+MATRICES = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    ("mlp.down_proj",),
+)
+
+
+def torch_int4(matrix):
+    """`_weight_int4pack_mm` at the same group size. Only its time counts, so any codes do."""
+    codes, factors = matrix.packed.codes.view(torch.uint8), matrix.packed.factors
+    weight = torch._convert_weight_to_int4pack(codes, 8)
+    scales = factors.T.contiguous()[..., None].view(torch.bfloat16)
+    return lambda inputs: torch._weight_int4pack_mm(inputs, weight, INT4_GROUP, scales)
+
+
+def microseconds(products, inputs, device):
+    pairs = list(zip(products, inputs, strict=True))
+    replay = Recorder(device)(lambda: [multiply(x) for multiply, x in pairs])
+    rounds = (seconds(lambda: [replay() for _ in range(10)], device) for _ in range(5))
+    return 1e6 * statistics.median(rounds) / 10 / LAYERS
+
+
+def main():
+    if not torch.cuda.is_available() or not torch.cuda.is_bf16_supported(False):
+        sys.exit("FAILED: this benchmark needs a GPU with bfloat16")
+    device, dtype = torch.device("cuda", 0), torch.bfloat16
+    weights = RandomWeights(Blueprint(LLAMA_3_8B), device)
+    sources = [
+        MatrixSource(weights, *(f"{layer_name(index)}.{name}" for name in names))
+        for index in range(LAYERS)
+        for names in MATRICES
+    ]
+    ours = {k: [make(s, device, dtype) for s in sources] for k, make in TRITON_MATRICES.items()}
+    products = {
+        "cuBLAS": [partial(functional.linear, weight=m.packed.codes) for m in ours["none"]],
+        **{kind: [matrix.parts for matrix in matrices] for kind, matrices in ours.items()},
+        "torch int4": list(map(torch_int4, ours["int4"])),
+    }
+    print(torch.cuda.get_device_name(), "\nrows", *(f"{name:>10}" for name in products))
+    for rows in ROWS:
+        inputs = [torch.randn(rows, s.columns, device=device, dtype=dtype) for s in sources]
+        times = (microseconds(own, inputs, device) for own in products.values())
+        print(f"{rows:4}", *(f"{time:10.1f}" for time in times), flush=True)
+
+
+if __name__ == "__main__":
+    main()

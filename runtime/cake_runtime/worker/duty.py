@@ -159,6 +159,7 @@ class Duty:
         tokens = compute()()  # They are on the host already.
         assert isinstance(tokens, list)
         self._last_step.end(tokens)
+        self._phases.lanes.yield_to_launch()
         return lambda: tokens
 
     def _pass_on(self, batch: Forward, download: Download, passage: Passage | None) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,11 +17,14 @@ from cake_planner.families import text_config
 from cake_planner.hub import read_model
 from cake_planner.layers import LayerRange
 from cake_planner.shape import ModelShape, model_shape
+from cake_runtime.batch import Chunk
 from cake_runtime.link.messages import Activations, Assign, DeviceReport, Forward, Offer
+from cake_runtime.model.backend import Backend
 from cake_runtime.model.blueprint import Blueprint
 from cake_runtime.model.cuda.transfers import Transfers
 from cake_runtime.model.formats import open_weights
 from cake_runtime.model.stage import Stage, choose_backend
+from cake_runtime.model.weights import Weights
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.origin import Origin
 from cake_runtime.weights.source import CheckpointWeights
@@ -92,6 +95,19 @@ class _Model:
         return Blueprint(self.config)
 
 
+class _WatchedStage(Stage):
+    """Says when a step's layers are launched. A card is still computing them then."""
+
+    def __init__(self, backend: Backend, weights: Weights, launched: Callable[[], None]) -> None:
+        super().__init__(backend, weights)
+        self._launched = launched
+
+    def forward(self, layers: LayerRange, chunks: Sequence[Chunk], hidden: Tensor | None) -> Tensor:
+        output: Tensor = super().forward(layers, chunks, hidden)
+        self._launched()
+        return output
+
+
 class ModelRunner:
     """Without a model, it serves the one that it was last offered."""
 
@@ -157,7 +173,8 @@ class ModelRunner:
                 backend = choose_backend(
                     model.blueprint, self._device, getattr(torch, dtype), quantization, assign.eager
                 )
-                self._stage, self._staged = Stage(backend, model.tensors), wanted
+                stage = _WatchedStage(backend, model.tensors, phases_of(self).lanes.launched)
+                self._stage, self._staged = stage, wanted
         ranges = [hop.layers for hop in assign.hops]
         parts = self._stage.missing_parts(ranges)
         fetching = _FETCH_SHARE if model.weights.needs_cache(parts) else 0.0

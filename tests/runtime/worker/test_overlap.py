@@ -15,7 +15,7 @@ from cake_planner.memory import workload
 from cake_runtime.batch import Chunk
 from cake_runtime.link.messages import Activations, Assign, BatchFailed, Forward, Hop, Loaded
 from cake_runtime.model.stage import Stage
-from cake_runtime.worker import duty, watchdog
+from cake_runtime.worker import duty, lanes, watchdog
 from cake_runtime.worker.duty import Duty
 from cake_runtime.worker.runner import ModelRunner
 from tests.runtime import tiny
@@ -55,11 +55,11 @@ class Bench:
     async def receive(self):
         await asyncio.Future()
 
-    async def assign(self):
+    async def assign(self, hops=None):
         if self.duty:
             await self.duty.withdraw()
         load = workload(self.runner.shape, context=64, dtype="float32")
-        assign = Assign(EPOCH, [Hop(MIDDLE, "next"), Hop(LAST, "")], load, 4, True)
+        assign = Assign(EPOCH, hops or [Hop(MIDDLE, "next"), Hop(LAST, "")], load, 4, True)
         self.duty = Duty(assign, self, self.runner, self.thread, None)
 
     def batch(self, number, layers=MIDDLE, token=1):
@@ -137,6 +137,29 @@ async def test_a_result_leaves_while_the_next_batch_computes(bench):
     await until(lambda: len(bench.compute.threads) == 2, 10)
     bench.download.open.set()
     assert [answer.batch for answer in await bench.answers(1)] == [0]
+
+
+async def test_a_lone_stage_launches_its_queued_step_before_it_sends_tokens(bench, monkeypatch):
+    await bench.assign([Hop(LayerRange(0, 3), "")])
+    await until(lambda: bench.loads() == 2, 10)
+    turns, given, forward = threading.Semaphore(0), [], Stage.forward
+
+    def in_turn(stage, layers, chunks, hidden):
+        given.append(chunks[0].tokens)
+        assert turns.acquire(timeout=10)
+        return forward(stage, layers, chunks, hidden)
+
+    monkeypatch.setattr(Stage, "forward", in_turn)
+    monkeypatch.setattr(lanes, "LAUNCH_SECONDS", 60)
+    bench.duty.take(Forward(EPOCH, 0, 0, [Chunk([1, 2], 0, [0], 1)]))
+    bench.duty.take(Forward(EPOCH, 1, 0, [Chunk([0], 2, [0], 1, follows=0)]))
+    turns.release()
+    await until(lambda: len(given) == 2, 10)
+    await asyncio.sleep(0.05)
+    assert not await bench.answers(0)
+    turns.release()
+    first, _ = await bench.answers(2)
+    assert given[1] == first.tokens != [0]
 
 
 async def test_tokens_and_failures_do_not_overtake_a_download(bench):

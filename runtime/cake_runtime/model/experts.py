@@ -68,10 +68,10 @@ class StackedExperts(nn.Module):
 
     def __init__(self, mlp: Mlp, run: RunExperts) -> None:
         super().__init__()
-        self._mlp, self._run = mlp, run
+        self.mlp, self._run = mlp, run
 
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        return self._run(self._mlp, hidden, chosen, shares)
+        return self._run(self.mlp, hidden, chosen, shares)
 
 
 class Experts(nn.Module):

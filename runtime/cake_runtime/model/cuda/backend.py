@@ -16,9 +16,9 @@ from cake_runtime.model.errors import is_out_of_memory
 log = logging.getLogger(__name__)
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
-"""Several times what rounding alone does to the probe's logits."""
+"""Two or three times what rounding alone does to the probe's logits."""
 KERNEL_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-"""The same for one kernel's own output."""
+"""For one kernel's own output."""
 
 
 def cuda_backend(

@@ -17,16 +17,19 @@ from cake_runtime.model.blueprint import Blueprint, layer_name
 from cake_runtime.model.cuda import (
     activation,
     attention,
+    card,
     experts,
     norm,
     probe,
+    product,
     recurrent,
     recurrent_probe,
     reference,
     rope,
     routing,
+    tiles,
 )
-from cake_runtime.model.cuda.matrix import TRITON_MATRICES
+from cake_runtime.model.cuda.matrix import TRITON_MATRICES, TritonMatrix
 from cake_runtime.model.cuda.paths import FastPath
 from cake_runtime.model.decoder import Activation, DecoderLayer, Mlp
 from cake_runtime.model.decoder_loader import load_decoder_part
@@ -46,10 +49,11 @@ BATCHES = {
 }
 """The (start, end) of each request's chunk."""
 PRODUCT_ROWS = (1, 13, 30, 60, 120, 300)
-EXPERT_ROWS = (1, 13, 120, 300)
+EXPERT_ROWS = 150
+EXPERT_SHAPE = 64, 640
+"""The width of an expert, and that of its inputs: several steps of any tile."""
 
 _FEATURES = 200
-_EXPERT_WIDTH, _EXPERT_HIDDEN = 64, 128
 _SCORE_SPREAD = 3
 """A few keys then hold most of the softmax, so one that is missed or added shows."""
 
@@ -78,7 +82,7 @@ class _Checks:
         self, blueprint: Blueprint, device: torch.device, dtype: torch.dtype, kind: str
     ) -> None:
         self._blueprint, self._device, self._dtype, self._kind = blueprint, device, dtype, kind
-        self._config = blueprint.config
+        self._config, self._card = blueprint.config, card.card_of(device, dtype)
         self._generator = torch.Generator(device).manual_seed(0)
 
     def attention(self) -> Iterator[Comparison]:
@@ -103,24 +107,34 @@ class _Checks:
         for kind in dict.fromkeys((self._kind, "none", "int8" if self._kind == "int4" else "none")):
             fast, exact = self._matrices(kind, _FEATURES, self._config.hidden_size)
             for rows in PRODUCT_ROWS:
-                inputs = self._noise(rows, self._config.hidden_size)
-                yield f"{rows} rows", fast(inputs), exact(inputs.float())
+                inputs = self._noise(rows, fast.columns)
+                wanted = exact(inputs.float())
+                yield f"{rows} rows", fast(inputs), wanted
+                # So few features are split among programs. Those of a large matrix are not.
+                tile = tiles.for_matrix(self._card, fast.packed.layout, rows, 1 << 20, fast.columns)
+                if tile:
+                    yield f"{rows} rows", product.multiply(fast.packed, inputs, tile)[0], wanted
 
     def experts(self) -> Iterator[Comparison]:
         total, choices = self._blueprint.experts().num_experts, self._config.num_experts_per_tok
-        how = activation_of(self._config) or Activation("silu")
-        up, exact_up = self._matrices(self._kind, total * 2 * _EXPERT_WIDTH, _EXPERT_HIDDEN)
-        down, exact_down = self._matrices(self._kind, total * _EXPERT_HIDDEN, _EXPERT_WIDTH)
-        mlp = Mlp(up, down, how, _EXPERT_WIDTH, total)
-        for rows in EXPERT_ROWS:
-            inputs, own = self._noise(rows, _EXPERT_HIDDEN), torch.arange(rows, device=self._device)
-            shares, chosen = self._noise(rows, total).float().softmax(1).topk(choices)
-            gates = exact_up(inputs.float()).unflatten(1, (total, -1))
-            wanted = torch.zeros_like(inputs, dtype=torch.float32)
-            for picks, share in zip(chosen.T, shares.T, strict=True):
-                outputs = exact_down(reference.activate(gates[own, picks], how))
-                wanted += share[:, None] * outputs.unflatten(1, (total, -1))[own, picks]
-            yield f"{rows} rows", experts.run_experts(mlp, inputs, chosen, shares), wanted
+        how, (width, hidden) = activation_of(self._config) or Activation("silu"), EXPERT_SHAPE
+        up, exact_up = self._matrices(self._kind, total * 2 * width, hidden)
+        down, exact_down = self._matrices(self._kind, total * hidden, width)
+        inputs = self._noise(EXPERT_ROWS, hidden)
+        rows = torch.arange(EXPERT_ROWS, device=self._device)
+        # Every row takes the last expert, whose pairs then fill several tiles.
+        logits = self._noise(EXPERT_ROWS, total).float()
+        logits[:, -1] = logits.amax(1) + 0.1
+        shares, chosen = (x.T.contiguous() for x in logits.softmax(1).topk(choices))
+        gates = exact_up(inputs.float()).unflatten(1, (total, -1))
+        wanted = torch.zeros_like(inputs, dtype=torch.float32)
+        for picks, share in zip(chosen, shares, strict=True):
+            outputs = exact_down(reference.activate(gates[rows, picks], how))
+            wanted += share[:, None] * outputs.unflatten(1, (total, -1))[rows, picks]
+        for tile_rows in filter(None, tiles.all_expert_rows(self._card)):
+            mlp = Mlp(up, down, how, width, total)
+            parts = experts.in_tiles(tile_rows, mlp, inputs, chosen.int(), shares)
+            yield f"tiles of {tile_rows} rows", parts.float().sum(0), wanted
 
     def fused(self) -> Iterator[Comparison]:
         small = probe.shrink(self._blueprint)
@@ -132,32 +146,32 @@ class _Checks:
             yield from self._rope(layer)
         assert isinstance(layer, DecoderLayer)
         how = layer.mlp.activation
-        gates = 4 * self._noise(1, 3, 2 * self._config.hidden_size)
+        gates = 4 * self._noise(2, 3, 2 * self._config.hidden_size)
         found = activation.activate(gates, how, self._dtype)
-        yield "the activation", found, reference.activate(gates[0].float(), how)
+        yield "the activation", found, reference.activate(gates.float().sum(0), how)
         if layer.router:
             yield self._router(layer.router.renormalize)
 
     def _norms(self, layer: DecoderLayer) -> Iterator[Comparison]:
-        hidden, update = 1 + self._noise(2, 3, self._config.hidden_size)
+        noise = 1 + self._noise(4, 3, self._config.hidden_size)
+        hidden, parts, update = noise[0], noise[1:].clone(), noise[1:].float().sum(0)
         after, scale, before = (
             layer.attention_output_norm,
             layer.residual_scale,
             layer.attention_norm,
         )
-        summed, normed = norm.add_and_norm(hidden, update[None], after, scale, before)
-        yield "the residual", summed, hidden + scale * reference.norm(update.float(), after)
+        summed, normed = norm.add_and_norm(hidden, parts, after, scale, before)
+        yield "the residual", summed, hidden + scale * reference.norm(update, after)
         yield "the norm", normed, reference.norm(summed.float(), before)
 
     def _rope(self, layer: DecoderLayer) -> Iterator[Comparison]:
         block, step = layer.attention, _step(BATCHES["decoding"], self._device)
         heads, dim = (block.heads, block.kv_heads, block.kv_heads), block.head_dim
-        qkv = 2 * self._noise(len(step.tokens), sum(heads), dim) + 1
+        parts = self._noise(2, len(step.tokens), sum(heads) * dim) + 1
         cache = self._noise(2, len(step.blocks), BLOCK_TOKENS, block.kv_heads, dim)
         norms = block.query_norm, block.key_norm
-        parts = qkv.flatten(1)[None]
         query = rope.rotate_and_store(parts, norms, block.rope, step.positions, step.slots, cache)
-        *turned, values = qkv.float().split(heads, 1)
+        *turned, values = parts.float().sum(0).unflatten(1, (-1, dim)).split(heads, 1)
         wanted = [
             reference.rotate(
                 reference.norm(x.flatten(1), own).view(x.shape), step.positions, block.rope
@@ -179,7 +193,7 @@ class _Checks:
             none.scatter(1, picks, wanted),
         )
 
-    def _matrices(self, kind: str, rows: int, columns: int) -> tuple[Matrix, Matrix]:
+    def _matrices(self, kind: str, rows: int, columns: int) -> tuple[TritonMatrix, Matrix]:
         """The same numbers for Triton, and for plain torch in float32."""
         weights = _Tensors(
             weight=self._noise(rows, columns) * columns**-0.5, bias=self._noise(rows) / 4

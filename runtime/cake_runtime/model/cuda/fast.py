@@ -5,18 +5,21 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cake_planner.batching import MAX_BATCH_SAMPLES, blocks_for
 from cake_planner.layers import LayerRange
 from cake_runtime.batch import Chunk
 from cake_runtime.model.backend import Backend, Segment
-from cake_runtime.model.blueprint import Blueprint
+from cake_runtime.model.blueprint import Blueprint, layer_name
 from cake_runtime.model.cuda import attention, experts, graphs, recurrent, tiles
 from cake_runtime.model.cuda.decoder import DecoderSegment
 from cake_runtime.model.cuda.matrix import TRITON_MATRICES
 from cake_runtime.model.cuda.paths import FastPath, warn_without
+from cake_runtime.model.decoder import DecoderLayer, Mlp
 from cake_runtime.model.decoder_loader import decoder_of, load_decoder_part
+from cake_runtime.model.errors import is_out_of_memory
+from cake_runtime.model.experts import StackedExperts
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.step import Step
 from cake_runtime.model.weights import MatrixSource, Weights
@@ -70,23 +73,32 @@ class FastBackend(Backend):
             segment = DecoderSegment(decoder, self.cache(layers, blocks))
         else:
             segment = super().segment(parts, layers, blocks, slots)
-        self._warm_up(segment)
-        if FastPath.GRAPHS in self.paths:
+        mixtures = [mlp for i in layers.indices for mlp in _mixtures(parts[layer_name(i)])]
+        self._warm_up(segment, mixtures)
+        if FastPath.GRAPHS not in self.paths:
+            return segment
+        cause = "the checkpoint stores the experts of one layer in different ways"
+        if all(map(experts.is_stacked, mixtures)):
             try:
                 return self._graphed(segment, layers)
             except Exception as error:
-                if self._warm_rows:  # A trial at load is reported by whoever runs it.
-                    warn_without(FastPath.GRAPHS.value, repr(error))
-                self.lost_paths[FastPath.GRAPHS.value] = repr(error)
-                self.paths.remove(FastPath.GRAPHS)
+                if is_out_of_memory(error):  # A batch would fail next.
+                    raise
+                cause = repr(error)
+        if self._warm_rows:  # Whoever runs a trial reports it.
+            warn_without(FastPath.GRAPHS.value, cause)
+        self.lost_paths[FastPath.GRAPHS.value] = cause
+        self.paths.remove(FastPath.GRAPHS)
         return segment
 
-    def _warm_up(self, segment: Segment) -> None:
+    def _warm_up(self, segment: Segment, mixtures: Sequence[Mlp]) -> None:
         """Compiles now what a request would wait for. The cache is new, so block 0 is free."""
+        width = self.blueprint.config.hidden_size
         for rows in reversed(self._warm_rows):
             chunk = Chunk([0] * rows, 0, [0] * blocks_for(rows), min(rows, MAX_BATCH_SAMPLES))
-            hidden = self._zeros(rows, self.blueprint.config.hidden_size)
-            segment(Step.of([chunk], self.device), hidden)
+            segment(Step.of([chunk], self.device), self._zeros(rows, width))
+        for mlp in mixtures if self._warm_rows else ():
+            experts.warm_up(mlp, self._zeros(2, width))
 
     def _graphed(self, segment: Segment, layers: LayerRange) -> Segment:
         config, rows = self.blueprint.config, self._buckets[-1]
@@ -101,3 +113,9 @@ class FastBackend(Backend):
 
     def _zeros(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, device=self.device, dtype=self.dtype)
+
+
+def _mixtures(layer: DecoderLayer | nn.Module) -> list[Mlp]:
+    if isinstance(layer, DecoderLayer):
+        return [layer.mlp] if layer.router else []
+    return [module.mlp for module in layer.modules() if isinstance(module, StackedExperts)]

@@ -3,7 +3,8 @@
 
 A decoding step is hundreds of kernels of a few microseconds. From Hopper on, each starts while
 those before it still run, and calls `wait` before it touches anything that a kernel of the step
-writes. Every program must call it, or the next kernel could overtake the one before this.
+writes. Only weights and the step's own numbers, which are in place before its first kernel, may be
+read sooner. Every program must call it, or the next kernel could overtake the one before.
 """
 
 from typing import Any

@@ -8,7 +8,8 @@ from cake_runtime.model.cuda.layouts import Layout, Packed, pack, unpack
 from cake_runtime.model.matrix import FloatMatrix, Matrix
 from cake_runtime.model.weights import MatrixSource
 
-FEW_ROWS = tiles.FEW_ROWS
+FEW_ROWS = 64
+"""As first released. `tiles` now decides where cuBLAS takes over."""
 
 
 class TritonMatrix(Matrix):
@@ -22,6 +23,10 @@ class TritonMatrix(Matrix):
             self.packed = Packed(Layout.FLOAT, plain.weight, None, plain.bias)
         else:
             self.packed = pack(source, self.kind, device, dtype)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.packed.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
         parts = self.parts(inputs.flatten(0, -2).contiguous())

@@ -21,6 +21,10 @@ class FastPath(Enum):
     GRAPHS = "CUDA graphs"
 
     @classmethod
+    def _missing_(cls, value: object) -> "FastPath | None":
+        return cls.PRODUCTS if value == "quantised products" else None  # As first released.
+
+    @classmethod
     def of(cls, blueprint: Blueprint) -> list["FastPath"]:
         """Those that this model has a use for."""
         useful = {

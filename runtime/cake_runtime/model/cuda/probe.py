@@ -87,8 +87,14 @@ def logits(backend: Backend) -> Tensor:
 
 
 def deviation(found: Tensor, wanted: Tensor) -> float:
-    """The relative error of the worst row; NaN if any number is."""
-    return float(((found.float() - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
+    """The relative error of the worst row; NaN if any number is.
+
+    A row of nearly nothing, as a sink leaves, may underflow. It counts as a tenth of a usual one.
+    """
+    sizes = wanted.norm(dim=1)
+    return float(
+        ((found.float() - wanted).norm(dim=1) / sizes.clamp_min(sizes.median() / 10)).max()
+    )
 
 
 def _chunk(slot: int, start: int, end: int) -> Chunk:

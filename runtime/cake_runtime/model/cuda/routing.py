@@ -10,6 +10,7 @@ from cake_runtime.model.cuda import launch
 from cake_runtime.model.cuda.product import Groups
 
 _PAIRS_AT_ONCE = 512
+_COLUMNS_AT_ONCE = 1024
 
 
 def top_k(parts: Tensor, count: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -39,6 +40,16 @@ def group_by_expert(chosen: Tensor, experts: int, tile_rows: int) -> Groups:
         **launch.options(chosen),
     )
     return groups
+
+
+def reorder(inputs: Tensor, orders: Tensor, chosen: Tensor) -> Tensor:
+    """For each pair, its row of inputs in the order of its expert."""
+    rows, columns = inputs.shape
+    outputs = inputs.new_empty((chosen.numel(), columns))
+    _reorder[len(outputs), triton.cdiv(columns, _COLUMNS_AT_ONCE)](
+        inputs, orders, chosen, outputs, rows, columns, _COLUMNS_AT_ONCE
+    )
+    return outputs
 
 
 @triton.jit
@@ -112,3 +123,12 @@ def _group_by_expert(
         tl.store(tile_experts + tile, expert)
     for tile in range(tl.sum(tiles, 0) + expert, tile_count, tl.num_programs(0)):
         tl.store(tile_experts + tile, -1)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _reorder(inputs, orders, chosen, outputs, rows, width, TILE: tl.constexpr):
+    pair, columns = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    real = columns < width
+    order = tl.load(orders + tl.load(chosen + pair) * width + columns, real, other=0)
+    gathered = tl.load(inputs + pair % rows * width + order, real)
+    tl.store(outputs + pair * width + columns, gathered, real)

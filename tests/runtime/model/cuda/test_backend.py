@@ -11,12 +11,14 @@ from cake_runtime.model.cuda import (
     attention,
     checks,
     decoder,
+    experts,
     graphs,
     probe,
     product,
     recurrent_probe,
 )
 from cake_runtime.model.cuda.backend import TOLERANCES, cuda_backend
+from cake_runtime.model.cuda.fast import FastBackend
 from cake_runtime.model.cuda.paths import FastPath
 from tests.runtime import tiny
 
@@ -43,7 +45,8 @@ def short_probe(monkeypatch):
     monkeypatch.setattr(checks, "BATCHES", {"decoding": ((30, 32),)})
     monkeypatch.setattr(checks, "WINDOW", 9)
     monkeypatch.setattr(checks, "PRODUCT_ROWS", (2,))
-    monkeypatch.setattr(checks, "EXPERT_ROWS", (1,))
+    monkeypatch.setattr(checks, "EXPERT_ROWS", 2)
+    monkeypatch.setattr(checks, "EXPERT_SHAPE", (32, 32))
 
 
 def test_sound_paths_are_all_taken(replays, caplog):
@@ -87,6 +90,26 @@ def test_a_graph_that_does_nothing_is_dropped(monkeypatch, caplog):
 def test_a_failed_capture_warns_once(caplog):
     assert list(chosen().lost_paths) == ["CUDA graphs"]  # A CPU has no stream to capture.
     assert caplog.text.count("without CUDA graphs") == 1
+
+
+def test_a_capture_that_runs_out_of_memory_is_reported_as_that(monkeypatch):
+    def record(_work):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(graphs, "Recorder", lambda _device: record)
+    with pytest.raises(torch.OutOfMemoryError):
+        chosen()
+
+
+def test_experts_that_cannot_be_stacked_are_never_captured(replays, monkeypatch):
+    monkeypatch.setattr(experts, "is_stacked", lambda _mlp: False)
+    model, paths = tiny.tiny_model("mixtral"), {ATTENTION, PRODUCTS, EXPERTS, FUSED, GRAPHS}
+    [(stage, _)] = tiny.stages_of(
+        model,
+        lambda plan: FastBackend(plan, CPU, torch.float32, "none", paths, warm_rows=()),
+        ["0"],
+    )
+    assert "stores the experts" in stage.backend.lost_paths["CUDA graphs"]
 
 
 def test_a_missing_compiler_is_named(monkeypatch, caplog):

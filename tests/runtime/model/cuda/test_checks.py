@@ -112,7 +112,14 @@ def test_any_other_wrong_kernel_is_found(fault, monkeypatch):
     family, name, plant = FAULTS[fault]
     module, path = KERNELS[name]
     monkeypatch.setattr(checks, "PRODUCT_ROWS", (1,))
-    monkeypatch.setattr(checks, "EXPERT_ROWS", (1,))
+    monkeypatch.setattr(checks, "EXPERT_ROWS", 2)
+    monkeypatch.setattr(checks, "EXPERT_SHAPE", (32, 32))
     assert accepted(path, config_of(family), torch.float16, KERNEL_TOLERANCES[torch.float16])
     monkeypatch.setattr(module, name, plant(getattr(module, name)))
     assert not accepted(path, config_of(family), torch.float16, LENIENT)
+
+
+def test_a_sink_that_takes_nearly_all_of_the_softmax_is_no_alarm(monkeypatch):
+    monkeypatch.setattr(checks, "BATCHES", {"decoding": ((17, 22), (0, 1))})
+    config = config_of("gpt_oss") | {"num_attention_heads": 64, "sliding_window": None}
+    assert accepted(FastPath.ATTENTION, config, torch.float16, KERNEL_TOLERANCES[torch.float16])

@@ -60,8 +60,8 @@ def test_rows_come_back_out_of_each_layout(kind, columns, half, device):
 @pytest.mark.parametrize("layout", Layout)
 def test_the_row_classes_reach_every_tile(layout, major):
     gpu = card.card_with(major, 80, torch.float16)
-    for choose in (
-        lambda rows: tiles.for_matrix(gpu, layout, rows, 6144, 4096),
-        lambda rows: tiles.expert_rows(gpu, rows, 8, 128),
-    ):
-        assert set(map(choose, range(1, 8193))) == set(map(choose, tiles.ROW_CLASSES))
+    batches, shape = range(1, 8193), (6144, 4096)
+    warmed = {tiles.for_matrix(gpu, layout, rows, *shape) for rows in tiles.ROW_CLASSES}
+    assert {tiles.for_matrix(gpu, layout, rows, *shape) for rows in batches} == warmed
+    reached = {tiles.expert_rows(gpu, rows, 8, 256) for rows in batches}
+    assert reached == set(tiles.all_expert_rows(gpu))

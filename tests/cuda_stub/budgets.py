@@ -1,5 +1,7 @@
 """What a measurement must stay within, and its row of the table."""
 
+import math
+
 from cake_planner.memory import MIB
 from tests.cuda_stub.batches import STREAMS
 from tests.cuda_stub.measure import step_name
@@ -27,13 +29,16 @@ def breaches(measurement):
     return found
 
 
+def mib_over_the_plan(measurement):
+    peak = _fullest(measurement)
+    return math.ceil((peak.taken - peak.planned) / MIB)
+
+
 def table_row(case, measurement):
     """The worst of the splits. A pair is for a greedy step of 1 stream and of 32."""
     splits = measurement.splits
     steps = [counts for split in splits for counts in split.decoding.values()]
     batches = [*steps, *(counts for split in splits for counts in split.others.values())]
-    peaks = (peak for split in splits for peak in split.peaks.values())
-    fullest = max(peaks, key=lambda peak: peak.taken - peak.planned)
 
     def pair(count):
         worst = (max(count(s, s.decoding[n, "greedy"]) for s in splits) for n in (1, STREAMS))
@@ -46,7 +51,7 @@ def table_row(case, measurement):
         _span([counts.replays for counts in steps]),
         _span([counts.syncs for counts in steps]),
         str(sum(counts.module_loads for counts in batches)),
-        *(f"{size // MIB:,}" for size in fullest),
+        *(f"{size // MIB:,}" for size in _fullest(measurement)),
     )
 
 
@@ -71,6 +76,11 @@ def _breaches(measurement):
         for name, counts in (steps | split.others).items():
             if counts.module_loads:
                 yield "late compiles", f"{where}, {name}: {counts.module_loads}"
+
+
+def _fullest(measurement):
+    peaks = (peak for split in measurement.splits for peak in split.peaks.values())
+    return max(peaks, key=lambda peak: peak.taken - peak.planned)
 
 
 def _kernels_a_layer(split, counts):

@@ -16,7 +16,8 @@ def _no_unexpected_faults():
 
 
 def pytest_terminal_summary(terminalreporter):
-    reports = (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed"))
+    outcomes = map(terminalreporter.getreports, ("passed", "failed", "xfailed"))
+    reports = (report for outcome in outcomes for report in outcome)
     rows = sorted(tuple(row) for report in reports for _, row in report.user_properties)
     if not rows:
         return

@@ -53,6 +53,8 @@ MISTRAL_LIST = CallFormat(
     "[TOOL_CALLS]", '{"name": "', '", "arguments": ', "}", ", ", "]", lead=" [", with_id=True
 )
 MISTRAL = CallFormat("[TOOL_CALLS]", "", "[ARGS]", "", "[TOOL_CALLS]")
+GRANITE = CallFormat("<tool_call>", '{"name": "', '", "arguments": ', "}", ", ", "]", lead="[")
+"""Granite 3.1's template asks for the token <|tool_call|>, but the model writes this text."""
 HARMONY = CallFormat(
     "<|channel|>commentary to=functions.", "", " <|constrain|>json<|message|>", "", after_text=False
 )
@@ -68,6 +70,7 @@ _BY_SIGNS = {
     ("[TOOL_CALLS]", "[CALL_ID]"): None,
     ("[TOOL_CALLS]", "[ARGS]"): MISTRAL,
     ("[TOOL_CALLS]",): MISTRAL_LIST,
+    ("<|start_of_role|>tools<|end_of_role|>", "<|tool_call|>"): GRANITE,
     ("<|start_header_id|>", "ipython"): LLAMA,
 }
 """The first entry whose signs are all in a chat template tells its format."""

@@ -65,6 +65,14 @@ FAMILIES = {
         BOTH,
         "",
     ),
+    "granite": (
+        "<|start_of_role|>tools<|end_of_role|> <|tool_call|>",
+        ["<|tool_call|>"],
+        f'<tool_call>[{{"name": "weather", "arguments": {JSON}}}, '
+        '{"name": "weather_now", "arguments": {}}]',
+        BOTH,
+        "",
+    ),
     "harmony": (
         f"{FINAL} 'to=' + 'functions.'",
         CHANNELS,

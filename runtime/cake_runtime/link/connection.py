@@ -27,7 +27,7 @@ PEER_PATH = "/link/v1/peer"
 
 MAX_LINKS = 64
 MAX_FRAME_BYTES = 128 << 20
-"""Twice a full batch of float32 at a hidden size of 32,768."""
+"""Twice 512 rows of float32 at a hidden size of 32,768. Larger batches keep to half of it too."""
 HEARTBEAT_SECONDS = 5.0
 """Silence for this long sends a ping, whose answer is due in half as long again."""
 _DIAL_SECONDS = 10.0

@@ -24,6 +24,7 @@ PIECE_WINDOW = 2
 """How many pieces of one stream may be sent and not yet confirmed."""
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
+_Line = Annotated[str, msgspec.Meta(max_length=1000)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
@@ -156,7 +157,7 @@ class Loaded(_Message, frozen=True):
     """The worker holds its layers, and has reached the workers that follow it."""
 
     epoch: Epoch
-    lost_paths: dict[str, str] = {}
+    lost_paths: Annotated[dict[_Line, _Line], msgspec.Meta(max_length=32)] = {}
     """Each fast path that the model could take but its device cannot, with the cause."""
 
 

@@ -59,15 +59,15 @@ class Guide:
 
     def steering(self) -> Steering:
         return Steering(
-            self._wanted.repetition_penalty,
-            list(self._seen),
-            dict(self._counted.bias),
-            self._grammar.mask if self._grammar else b"",
-            self._wanted.top_logprobs,
-            self._wanted.window,
-            self._wanted.frequency_penalty,
-            self._wanted.presence_penalty,
-            list(self._counted.undrawn),
+            repetition_penalty=self._wanted.repetition_penalty,
+            seen=list(self._seen),
+            bias=dict(self._counted.bias),
+            mask=self._grammar.mask if self._grammar else b"",
+            top_logprobs=self._wanted.top_logprobs,
+            window=self._wanted.window,
+            frequency_penalty=self._wanted.frequency_penalty,
+            presence_penalty=self._wanted.presence_penalty,
+            undrawn=list(self._counted.undrawn),
         )
 
     def advance(self, token: int, score: Score | None) -> str:

@@ -160,12 +160,12 @@ def _batch_tokens(
     devices: Devices,
 ) -> int:
     """One device's token budget. It grows only into the memory that the KV cache has left."""
-    oldest = min((devices[name] for name in held), key=lambda report: report.max_batch_tokens)
+    strictest = min((devices[name] for name in held), key=lambda report: report.max_batch_tokens)
     layers = [layers for ranges in held.values() for layers in ranges]
     fitting = (
         tokens
-        for tokens in token_budgets(shape, workload, layers, oldest)
+        for tokens in token_budgets(shape, workload, layers, strictest)
         if sum(memory.stage_bytes(shape, workload, r, blocks, tokens) for r in held.values())
-        <= budget_of(oldest.id, devices)
+        <= budget_of(strictest.id, devices)
     )
     return max(fitting, default=MAX_BATCH_TOKENS)

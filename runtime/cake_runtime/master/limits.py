@@ -1,10 +1,11 @@
 """How large the batches of a route may be, by what its devices can do. Pure."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cake_planner.batching import MAX_BATCH_TOKENS
 from cake_planner.devices import GB_PER_SECOND, bandwidth_of
+from cake_planner.formats import INT4_GROUP, int4_bytes
 from cake_planner.layers import LayerRange
 from cake_planner.memory import Workload, read_bytes
 from cake_planner.shape import ModelShape
@@ -34,6 +35,10 @@ class BatchLimits:
     """A decoding step may be sent before the tokens of the last have returned."""
     waits_for_drafts: bool = True
     """But not behind a step with drafts, since the next are better once those are judged."""
+
+    def least(self) -> "BatchLimits":
+        """For a route that has lost a fast path, whose rows cost more than these sums assume."""
+        return replace(self, tokens=MAX_BATCH_TOKENS, draft_rows=DRAFT_ROWS)
 
 
 def token_budgets(
@@ -77,4 +82,5 @@ def _bandwidth(device: DeviceReport) -> float:
 
 
 def _weight_bits(shape: ModelShape, workload: Workload) -> int:
-    return {"none": 16, "int8": 8, "fp8": 8}.get(shape.format or workload.quantization, 4)
+    kind = shape.format or workload.quantization
+    return {"none": 16, "int8": 8, "fp8": 8}.get(kind, 8 * int4_bytes(INT4_GROUP) // INT4_GROUP)

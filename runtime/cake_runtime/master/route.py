@@ -150,6 +150,8 @@ class Route:
         self.was_whole = True
         lone = len(self._entries) == 1 and all(reports[n].async_scheduling for n in layout.hops)
         limits = replace(layout.limits, async_scheduling=lone)
+        if any(self._members[name].status.lost_paths for name in layout.hops):
+            limits = limits.least()
         self._engine.resume(blocks, layout.depth, self._send, limits)
 
     def _send(self, batch: int, chunks: list[Chunk]) -> None:

@@ -95,9 +95,8 @@ def _steered_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Steering, list
     first = 0
     for chunk in chunks:
         if chunk.steering:
-            drafts = chunk.tokens[len(chunk.tokens) - chunk.samples + 1 :]
             for index in range(chunk.samples):
-                yield first + index, chunk.steering, drafts[:index]
+                yield first + index, chunk.steering, chunk.drafts[:index]
         first += chunk.samples
 
 

@@ -13,7 +13,7 @@ import psutil
 import pynvml
 import torch
 
-from cake_planner.batching import MAX_GPU_BATCH_TOKENS
+from cake_planner.batching import MAX_BATCH_TOKENS, MAX_GPU_BATCH_TOKENS
 from cake_planner.errors import CakeError
 from cake_planner.memory import MIB, usable_bytes
 from cake_runtime.link.messages import DeviceReport
@@ -80,7 +80,7 @@ def loading_alone(waiting: Callable[[str], None]) -> Iterator[None]:
 
 
 def expand_segments() -> None:
-    """Turns on the allocator's expandable segments. No worker does: some WSL2 hosts lack them."""
+    """Turns on the allocator's expandable segments. Released, but unused: some WSL2 hosts fail."""
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # The variables are read once, before a worker may know its model.
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
@@ -94,6 +94,7 @@ def describe(device: torch.device) -> DeviceReport:
         return report(_host_id(), "cpu", "CPU", total, available, backend="CPU")
     card = torch.cuda.get_device_properties(device)
     uuid, unified = f"GPU-{card.uuid}", bool(card.is_integrated)
+    ampere = card.major >= 8  # Triton uses no tensor cores before it.
     total, free = _host_memory() if unified else _card_memory(device, uuid)
     usable = usable_bytes("unified" if unified else "gpu", total)
     return report(
@@ -102,9 +103,9 @@ def describe(device: torch.device) -> DeviceReport:
         product=card.name,
         memory_bytes=total,
         available_bytes=max(0, min(usable, free - _LIBRARY_BYTES)),
-        bfloat16=card.major >= 8,
+        bfloat16=ampere,
         backend=f"CUDA {torch.version.cuda}",
-        max_batch_tokens=MAX_GPU_BATCH_TOKENS,
+        max_batch_tokens=MAX_GPU_BATCH_TOKENS if ampere else MAX_BATCH_TOKENS,
     )
 
 

@@ -146,6 +146,8 @@ class Duty:
         except _Withdrawn:
             return
         except Exception as error:
+            if self._last_step:
+                self._last_step.fail(batch)
             answer = partial(self._fail, batch, _failure(error), passage)
         finally:
             self._meter.stop()

@@ -19,12 +19,15 @@ class LastStep:
         After a failure they run as they are, and the master drops their tokens.
         """
         last, sampled = self._batch, self._sampled
-        self._batch, self._sampled = batch, None
+        self.fail(batch)
         if following := [chunk for chunk in batch.chunks if chunk.follows is not None]:
             if not (last and last.batch == batch.batch - 1 and _continue(following, last.chunks)):
                 raise BadFrame("a frame was refused: a chunk follows none of the last batch")
             if sampled is not None:
                 fill_in(following, last.chunks, sampled)
+
+    def fail(self, batch: Forward) -> None:
+        self._batch, self._sampled = batch, None
 
     def end(self, sampled: Sequence[int]) -> None:
         self._sampled = sampled

@@ -98,7 +98,7 @@ def alone_on(device, shape=LLAMA_8B, eager=False, **load):
     ("device", "options", "tokens", "draft_rows"),
     [
         (gpu("NVIDIA H100"), {}, 2048, 32),
-        (gpu("NVIDIA H100"), {"quantization": "int4"}, 1024, 8),
+        (gpu("NVIDIA H100"), {"quantization": "int4"}, 2048, 8),
         (gpu("NVIDIA H100"), {"shape": MIXTURE}, 4096, 6),
         (gpu("NVIDIA H100"), {"dtype": "float32"}, 512, 6),
         (gpu("NVIDIA H100"), {"eager": True}, 512, 6),

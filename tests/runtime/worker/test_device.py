@@ -27,6 +27,16 @@ def test_a_card_reports_what_nvml_finds_free(t4, monkeypatch):
     assert not report.bfloat16
 
 
+@pytest.mark.parametrize(("major", "tokens"), [(6, 512), (7, 512), (8, 8192)])
+def test_only_a_card_whose_tensor_cores_are_used_takes_large_batches(
+    t4, monkeypatch, major, tokens
+):
+    memory = SimpleNamespace(total=15 * GIB, free=8 * GIB)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda _: memory)
+    torch.cuda.get_device_properties(t4).major = major
+    assert describe(t4).max_batch_tokens == tokens
+
+
 def test_where_nvml_refuses_cuda_is_asked(t4, monkeypatch):
     def refuse(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)

@@ -1,8 +1,11 @@
 import pytest
 
+from cake_planner.memory import workload
+from cake_runtime.master.scheduler import Scheduler
 from cake_runtime.model.stage import Stage
 from cake_runtime.worker.runner import ModelRunner
 from tests.runtime import tiny
+from tests.runtime.fakes import SHAPE, FakeRunner
 
 
 @pytest.fixture
@@ -45,3 +48,13 @@ async def test_a_loss_during_the_load_shows_as_one_short_line(lost_paths, monkey
 
     monkeypatch.setattr(Stage, "hold", hold)
     assert await lost_paths() == {"CUDA graphs": "x " * 150}
+
+
+@pytest.mark.parametrize("lost", [{}, {"Triton attention": "it differs"}])
+async def test_a_lost_path_keeps_batches_small(rig, monkeypatch, lost):
+    runner, given = FakeRunner("a", product="NVIDIA H100", max_batch_tokens=8192), []
+    runner.lost_paths, reset = lost, Scheduler.reset
+    monkeypatch.setattr(Scheduler, "reset", lambda *all: (given.append(all[-1]), reset(*all)))
+    await rig.start_worker("a", runner)
+    await rig.serve({"a": "0-11"}, load=workload(SHAPE, dtype="float16"))
+    assert (given[-1].tokens, given[-1].draft_rows) == ((512, 6) if lost else (8192, 32))

@@ -1,4 +1,4 @@
-"""Runs the layers that `model.decoder` describes, in 10 to 13 kernels each.
+"""Runs the layers that `model.decoder` describes.
 
 The host never waits for the device, so a graph can hold a step.
 """

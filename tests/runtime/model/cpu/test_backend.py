@@ -65,7 +65,7 @@ def test_released_experts_are_freed(name):
     tiny.staged_logits(stages, PROMPTS, 70)
     stage = stages[2][0]
     mlp = stage._parts["model.layers.3"].mlp
-    weights = weakref.ref((mlp.experts._mlp if name in STOCK else mlp).up._panels)
+    weights = weakref.ref((mlp.experts.mlp if name in STOCK else mlp).up._panels)
     del mlp
     stage.release()
     assert weights() is None

@@ -117,7 +117,7 @@ INLINE void integer_tile(enum kind kind, int rows, int panels, const struct matr
             UNROLL for (int i = 0; i < panels; i++) {
                 const char *group = weights + i * stride;
                 UNROLL for (int at = quad * 64; at < group_bytes; at += GROUP / 4 * 64)
-                    __builtin_prefetch(group + at + PREFETCH_BYTES);
+                    prefetch_ahead_of(group + at);
                 uvec w[PANEL_VECS];
                 UNROLL for (int v = 0; v < PANEL_VECS; v++) w[v] = codes_at(kind, group, quad, v);
                 UNROLL for (int r = 0; r < rows; r++) {

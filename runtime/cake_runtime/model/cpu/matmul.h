@@ -12,7 +12,9 @@
 #define TILE_ROWS 6   // With two vectors each, twelve sums: AVX2 has sixteen registers.
 #define GROUP 32      // Inputs that share a scale and an offset in INT4. INT8 is padded to it.
 #define FP8_GROUP 128 // Inputs that share a scale in FP8.
-#define PREFETCH_BYTES 512
+
+// Into L2: on Zen 4, prefetching quantised weights into L1 is slower than not prefetching at all.
+INLINE void prefetch_ahead_of(const void *p) { __builtin_prefetch((const char *)p + 2048, 0, 2); }
 
 // One group of one panel. The bytes of a word are four inputs of one output, as the integer dot
 // products take them. In INT4 they hold those in their low halves, and four more in the high ones.
@@ -71,7 +73,7 @@ INLINE void float_tile(enum kind kind, int rows, int panels, const struct matrix
     _Pragma("GCC unroll 2") for (int64_t k = first; k < end; k++)
         UNROLL for (int i = 0; i < panels; i++) {
             const char *panel = weights + i * stride;
-            __builtin_prefetch(panel + k * PANEL * width(kind) + PREFETCH_BYTES);
+            prefetch_ahead_of(panel + k * PANEL * width(kind));
             vec w[PANEL_VECS];
             UNROLL for (int v = 0; v < PANEL_VECS; v++) w[v] = weights_at(kind, panel, k, v);
             UNROLL for (int r = 0; r < rows; r++)
@@ -124,7 +126,7 @@ INLINE void int4_tile(int rows, int panels, const struct matrix *m, const char *
         EACH_SUM sums[r][v] = splat(0);
         ROLLED for (int word = 0; word < GROUP / 8; word++) {
             UNROLL for (int i = 0; i < panels; i++) UNROLL for (int at = 0; at < 5 * PANEL; at += 64)
-                __builtin_prefetch((const char *)(group + i * groups + 2) + word * 5 * PANEL + at);
+                prefetch_ahead_of((const char *)(group + i * groups) + word * 5 * PANEL + at);
             UNROLL for (int k = 0; k < 8; k++) UNROLL for (int i = 0; i < panels; i++) {
                 const uvec *words = (const uvec *)group[i * groups].words[word];
                 vec w[PANEL_VECS];

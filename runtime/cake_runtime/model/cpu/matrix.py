@@ -1,8 +1,6 @@
 """A matrix in the order that matmul.h reads."""
 
 import ctypes
-import mmap
-from contextlib import suppress
 from itertools import pairwise, zip_longest
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cake_planner.formats import FP8_GROUP
+from cake_runtime.model.cpu.huge_pages import HugePages
 from cake_runtime.model.cpu.structures import (
     KINDS,
     CEmbedCall,
@@ -24,7 +23,7 @@ from cake_runtime.model.quantize import GROUP, int4_groups
 from cake_runtime.model.weights import MatrixSource
 
 _BAND = 64
-_HUGE_PAGE = 1 << 21
+_MEMORY = HugePages()
 _CPU = torch.device("cpu")
 _BITS = {torch.float32: 32, torch.float16: 16, torch.bfloat16: 16, "int8": 8, "fp8": 8, "int4": 5}
 
@@ -52,7 +51,7 @@ class PackedMatrix(Matrix):
         scale_bytes = 4 * -(-source.columns // FP8_GROUP) if kind == "fp8" else 0
         columns = source.columns + (-source.columns % GROUP if kind == "int8" else 0)
         panel_bytes = self._panel * (columns * _BITS[kind] // 8 + scale_bytes)
-        self._panels = _huge_pages(height // self._panel * panel_bytes).view(-1, panel_bytes)
+        self._panels = _MEMORY.allocate(height // self._panel * panel_bytes).view(-1, panel_bytes)
         self._scales = torch.empty(height) if kind == "int8" else None
         self._bias = None
         if source.bias is not None:
@@ -142,21 +141,6 @@ def _slices(matrix: Matrix, expert: int, experts: int) -> list[CSlice]:
     assert isinstance(matrix, PackedMatrix)
     outputs = matrix.layout.outputs // experts
     return [CSlice(matrix=matrix.layout, order=order, first=expert * outputs, outputs=outputs)]
-
-
-def _huge_pages(size: int) -> Tensor:
-    """Weights are read a tenth faster from huge pages. A remainder gets small ones."""
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size, dtype=torch.uint8)
-    try:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError(f"there is no memory left for a matrix of {size} bytes") from error
-    whole = torch.frombuffer(memory, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return whole[start : start + size]
 
 
 def _whole_bands(rows: Tensor) -> Tensor:

@@ -89,30 +89,32 @@ INLINE void band(enum kind kind, int integer, int rows, int panels, const struct
                                  : (const char *)source_row(&p->batch, row + r);
     ROLLED for (int end = out + BAND; out < end; out += panels * PANEL) {
         const char *weights = m->panels + out / PANEL * m->panel_bytes;
+        float *y = p->y + (int64_t)row * p->linear->outputs + s->column;
+        EACH_SUM __builtin_prefetch(y + r * p->linear->outputs + out - s->first + v * LANES, 1);
         tile_sums results;
         if (integer) integer_tile(kind, rows, panels, m, weights, (void *)x, results);
         else if (kind == INT4) int4_tile(rows, panels, m, weights, (void *)x, results);
         else if (kind == FP8) fp8_tile(rows, panels, m, weights, (void *)x, results);
         else float_tile(kind, rows, panels, m, weights, (void *)x, 0, m->inputs, results);
-        for (int64_t r = 0; r < rows; r++) {
-            float *y = p->y + (row + r) * p->linear->outputs + s->column;
-            finish(s, results[r], panels * PANEL_VECS, out, y);
-        }
+        for (int r = 0; r < rows; r++)
+            finish(s, results[r], panels * PANEL_VECS, out, y + r * p->linear->outputs);
     }
 }
 
 INLINE void bands_of(enum kind kind, int integer, const struct product *p, const struct slice *s,
                      int row, int end, int out) {
     const int most = integer ? INTEGER_ROWS : TILE_ROWS;
+    // AVX-512 has the registers for two panels, unless each group has sums of its own.
+    const int panels = LANES == 16 && kind <= BF16 ? 2 : 1;
     for (int rows; row < end; row += rows) {
         rows = CEIL_DIV(end - row, CEIL_DIV(end - row, most));
         // Few rows take several panels at once: a sum must wait for its own last step.
         if (rows == 1) band(kind, integer, 1, BAND / PANEL, p, s, row, out);
         else if (rows == 2) band(kind, integer, 2, 2, p, s, row, out);
-        else if (rows == 3) band(kind, integer, 3, 1, p, s, row, out);
-        else if (rows == 4 || most == 4) band(kind, integer, 4, 1, p, s, row, out);
-        else if (rows == 5) band(kind, integer, 5, 1, p, s, row, out);
-        else band(kind, integer, 6, 1, p, s, row, out);
+        else if (rows == 3) band(kind, integer, 3, panels, p, s, row, out);
+        else if (rows == 4 || most == 4) band(kind, integer, 4, panels, p, s, row, out);
+        else if (rows == 5) band(kind, integer, 5, panels, p, s, row, out);
+        else band(kind, integer, 6, panels, p, s, row, out);
     }
 }
 

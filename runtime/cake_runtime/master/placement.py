@@ -14,7 +14,7 @@ from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.memory import Workload
 from cake_planner.shape import ModelShape
-from cake_planner.split import plan
+from cake_planner.split import Plan, lay_out, plan
 from cake_planner.topology import Worker
 from cake_runtime.link.messages import DeviceReport
 
@@ -87,7 +87,8 @@ def planned(
         )
 
     def split(among: Sequence[Device], objective: str, least: int) -> list[Worker]:
-        stages = plan(shape, workload, among, objective, least).stages
+        best = plan(shape, workload, among, objective, least)
+        stages = _in_listed_order(shape, workload, best).stages
         return [replace(cards[stage.device.slot], layers=(stage.layers,)) for stage in stages]
 
     devices = [device(slot, card) for slot, card in enumerate(cards)]
@@ -97,6 +98,21 @@ def planned(
             with suppress(CakeError):
                 return split(fast, "throughput", least)
     return split(devices, objective or "latency", min_stages)
+
+
+def _in_listed_order(shape: ModelShape, workload: Workload, best: Plan) -> Plan:
+    """Devices of one product take their stages in the order listed, where that costs nothing.
+
+    The planner orders them by free memory, which varies, so a restart would move the weights.
+    """
+    spare = sorted((stage.device for stage in best.stages), key=lambda device: device.slot)
+    assignment = []
+    for stage in best.stages:
+        spare.remove(device := next(d for d in spare if d.product == stage.device.product))
+        assignment.append((device, stage.layers))
+    listed = lay_out(shape, workload, assignment)
+    as_good = listed.kv_blocks >= best.kv_blocks and listed.token_seconds <= best.token_seconds
+    return listed if as_good else best
 
 
 def _claims(workers: Sequence[Cards], reports: Devices) -> list[Worker]:

@@ -29,6 +29,9 @@ class Actor(FakeRunner):
         super().run(layers, batch)
         tokens = []
         for chunk in (chunk for chunk in batch.chunks if chunk.samples):
+            if self._start is None and chunk.follows is not None:
+                tokens += [END] * chunk.samples  # A step that was queued behind the last reply.
+                continue
             if self._start is None:
                 cache = self._segments[layers].cache
                 heard = [token for block in chunk.blocks for token in cache[block]][: chunk.end]

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
 
@@ -74,3 +75,12 @@ def test_workers_on_one_host_share_it_and_the_master_stays_off_it():
 def test_each_later_process_on_a_card_costs_a_context():
     card = DeviceReport("x", "gpu", "T4", 16 * memory.GIB, memory.GIB, backend="CUDA 13.0")
     assert budget_of("x", {"a": card}) - budget_of("x", {"a": card, "b": card}) == CONTEXT_BYTES
+
+
+def test_a_little_more_or_less_free_memory_moves_no_layer():
+    def with_free(*sizes):
+        free = dict(zip("abc", sizes, strict=True))
+        return split({name: ("", gpu(name, size * memory.MIB)) for name, size in free.items()})
+
+    first, *others = (with_free(*sizes) for sizes in permutations([9000, 9001, 9002]))
+    assert len(first) == 3 and others == [first] * 5

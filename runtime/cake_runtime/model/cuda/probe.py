@@ -27,10 +27,10 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "num_e
 # Per batch, the (start, end) of a chunk of each request: prompts, a prompt's next chunk beside
 # a decode, decodes with drafts that leave a graph partly empty, and one token.
 _BATCHES = (
-    ((0, 50), (0, 15)),
-    ((50, 68), (15, 16), (0, 2)),
-    ((68, 71), (16, 17), (2, 3)),
-    ((71, 72),),
+    ((0, 48), (0, 15)),
+    ((48, 66), (15, 16), (0, 2)),
+    ((66, 69), (16, 17), (2, 3)),
+    ((69, 70),),
 )
 
 

@@ -1,5 +1,6 @@
 """The parts of a model that one worker holds."""
 
+import ctypes
 import gc
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,9 @@ from cake_runtime.model.cpu.backend import cpu_backend
 from cake_runtime.model.sampling import sample
 from cake_runtime.model.step import Step
 from cake_runtime.model.weights import Weights
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+"""glibc keeps freed slabs that lie between a layer's small tensors, about 2 MiB for each layer."""
 
 
 def choose_backend(
@@ -63,6 +67,7 @@ class Stage:
         for name in missing:
             progress(len(self._parts) / len(names))
             self._parts[name] = self.backend.load(name, self._weights)
+            _malloc_trim(0)
         self._segments = {r: self.backend.segment(self._parts, r, blocks, slots) for r in ranges}
         self._room = blocks, slots
 

@@ -111,7 +111,7 @@ INLINE void integer_tile(enum kind kind, int rows, int panels, const struct matr
     const int64_t groups = CEIL_DIV(m->inputs, GROUP), stride = m->panel_bytes;
     EACH_SUM results[r][v] = splat(0);
     for (int64_t g = 0; g < groups; g++, weights += group_bytes) {
-        ivec sums[TILE_ROWS][BAND / LANES];
+        ivec sums[TILE_ROWS][MOST_PANELS * PANEL_VECS];
         EACH_SUM sums[r][v] = first_sums(kind, x[r] + g);
         UNROLL for (int quad = 0; quad < GROUP / 4; quad++) {
             UNROLL for (int i = 0; i < panels; i++) {

@@ -102,10 +102,11 @@ INLINE void band(enum kind kind, int integer, int rows, int panels, const struct
 }
 
 INLINE void bands_of(enum kind kind, int integer, const struct product *p, const struct slice *s,
-                     int row, int end, int out) {
+                     int row, int end, int out, int bands) {
     const int most = integer ? INTEGER_ROWS : TILE_ROWS;
     // AVX-512 has the registers for two panels, unless each group has sums of its own.
     const int panels = LANES == 16 && kind <= BF16 ? 2 : 1;
+    if (LANES == 16 && bands == 2) return band(kind, integer, 1, MOST_PANELS, p, s, row, out);
     for (int rows; row < end; row += rows) {
         rows = CEIL_DIV(end - row, CEIL_DIV(end - row, most));
         // Few rows take several panels at once: a sum must wait for its own last step.
@@ -122,24 +123,31 @@ static int band_count(const struct slice *s) {
     return CEIL_DIV(s->first + s->outputs, BAND) - s->first / BAND;
 }
 
+// A lone row waits for memory, which delivers more when more panels are read side by side.
+static int bands_per_task(const struct slice *s, int rows) {
+    return rows == 1 && band_count(s) >= 4 * pool.threads ? MOST_PANELS * PANEL / BAND : 1;
+}
+
 static void product_task(const void *job, int task) {
     const struct product *p = job;
     const int expert = range_of(p->first_tasks, p->linear->experts, task);
     const struct slice *s = &p->slices[expert];
-    const int own = task - p->first_tasks[expert], bands = band_count(s);
-    const int out = (s->first / BAND + own % bands) * BAND;
-    const int row = p->batch.first_rows[expert] + own / bands * TASK_ROWS;
-    const int end = MIN(row + TASK_ROWS, p->batch.first_rows[expert + 1]);
+    const int32_t *first_rows = p->batch.first_rows + expert;
+    const int each = bands_per_task(s, first_rows[1] - first_rows[0]), all = band_count(s);
+    const int own = (task - p->first_tasks[expert]) * each, bands = MIN(each, all - own % all);
+    const int out = (s->first / BAND + own % all) * BAND;
+    const int row = first_rows[0] + own / all * TASK_ROWS;
+    const int end = MIN(row + TASK_ROWS, first_rows[1]);
     const struct matrix *m = s->matrix;
-    if (m->integer && m->kind == INT8) return bands_of(INT8, 1, p, s, row, end, out);
-    if (m->integer) return bands_of(INT4, 1, p, s, row, end, out);
+    if (m->integer && m->kind == INT8) return bands_of(INT8, 1, p, s, row, end, out, bands);
+    if (m->integer) return bands_of(INT4, 1, p, s, row, end, out, bands);
     switch (m->kind) {
-    case F32: return bands_of(F32, 0, p, s, row, end, out);
-    case F16: return bands_of(F16, 0, p, s, row, end, out);
-    case BF16: return bands_of(BF16, 0, p, s, row, end, out);
-    case INT8: return bands_of(INT8, 0, p, s, row, end, out);
-    case INT4: return bands_of(INT4, 0, p, s, row, end, out);
-    case FP8: return bands_of(FP8, 0, p, s, row, end, out);
+    case F32: return bands_of(F32, 0, p, s, row, end, out, bands);
+    case F16: return bands_of(F16, 0, p, s, row, end, out, bands);
+    case BF16: return bands_of(BF16, 0, p, s, row, end, out, bands);
+    case INT8: return bands_of(INT8, 0, p, s, row, end, out, bands);
+    case INT4: return bands_of(INT4, 0, p, s, row, end, out, bands);
+    case FP8: return bands_of(FP8, 0, p, s, row, end, out, bands);
     }
 }
 
@@ -152,7 +160,8 @@ static void multiply_grouped(const struct linear *linear, struct batch batch, fl
         first_tasks[0] = 0;
         for (int e = 0; e < experts; e++) {
             const int own_rows = batch.first_rows[e + 1] - batch.first_rows[e];
-            const int tasks = CEIL_DIV(own_rows, TASK_ROWS) * band_count(&p.slices[e]);
+            const int bands = CEIL_DIV(own_rows, TASK_ROWS) * band_count(&p.slices[e]);
+            const int tasks = CEIL_DIV(bands, bands_per_task(&p.slices[e], own_rows));
             first_tasks[e + 1] = first_tasks[e] + tasks;
             if (tasks) p.prepared_bytes = MAX(p.prepared_bytes, prepared_bytes(&p.slices[e]));
         }

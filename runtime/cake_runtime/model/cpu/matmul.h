@@ -8,7 +8,8 @@
 
 #define PANEL (LANES == 16 ? 32 : 16)
 #define PANEL_VECS (PANEL / LANES)
-#define BAND 64       // Outputs per task. A matrix is padded to a multiple of it.
+#define BAND 64       // A task takes one band of outputs, or two. A matrix is padded to bands.
+#define MOST_PANELS 4 // In a tile. They are a band, or two on AVX-512.
 #define TILE_ROWS 6   // With two vectors each, twelve sums: AVX2 has sixteen registers.
 #define GROUP 32      // Inputs that share a scale and an offset in INT4. INT8 is padded to it.
 #define FP8_GROUP 128 // Inputs that share a scale in FP8.
@@ -32,7 +33,7 @@ struct matrix {
     int32_t integer;  // Whether INT8 or INT4 takes the products of integer.h.
 };
 
-typedef vec tile_sums[TILE_ROWS][BAND / LANES];
+typedef vec tile_sums[TILE_ROWS][MOST_PANELS * PANEL_VECS];
 #define EACH_SUM \
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < panels * PANEL_VECS; v++)
 

@@ -4,6 +4,7 @@ All are compiled. Those for x86 run where the processor has their instructions, 
 run under qemu-user.
 """
 
+import os
 import platform
 import shutil
 from pathlib import Path
@@ -60,9 +61,9 @@ def source_of(weight, bias):
     )
 
 
-def random_product(columns):
+def random_product(columns, outputs=75):
     generator = torch.Generator().manual_seed(0)
-    sizes = (75, columns), (75,), (101, columns)
+    sizes = (outputs, columns), (outputs,), (101, columns)
     weight, bias, inputs = (torch.randn(size, generator=generator) for size in sizes)
     return source_of(weight / 8, bias), inputs
 
@@ -95,6 +96,13 @@ def test_a_product_equals_the_plain_one_in_a_tile_of_any_height(library, kind, i
     torch.testing.assert_close(found, wanted, atol=2e-5, rtol=0)
     for rows in range(1, 8):
         assert torch.equal(packed(inputs[-rows:]), found[-rows:])
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, "fp8", "int8", "int4"], ids=str)
+def test_a_lone_row_gets_the_same_from_a_matrix_of_many_bands(library, kind):
+    source, inputs = random_product(64, outputs=64 * 4 * os.cpu_count() + 11)
+    packed = PackedMatrix(library, source, kind, integer=True)
+    assert torch.equal(packed(inputs[:1]), packed(inputs[:3])[:1])
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

@@ -95,8 +95,9 @@ def _steered_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Steering, list
     first = 0
     for chunk in chunks:
         if chunk.steering:
+            drafts = chunk.drafts
             for index in range(chunk.samples):
-                yield first + index, chunk.steering, chunk.drafts[:index]
+                yield first + index, chunk.steering, drafts[:index]
         first += chunk.samples
 
 

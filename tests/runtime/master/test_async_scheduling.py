@@ -86,32 +86,32 @@ async def test_replies_survive_the_loss_of_the_worker_with_a_step_queued(rig):
     assert rig.pipeline.failovers == 1
 
 
+@pytest.fixture
+async def link(rig, monkeypatch):
+    """A master's link to a lone stage that has loaded."""
+    monkeypatch.setattr("cake_runtime.worker.meter.WINDOW_SECONDS", 3600)  # Answers only.
+    await rig.start_worker("a")
+    async with dial(rig.hosts["a"], MASTER_PATH, credentials(KEY)) as link:
+        link.send(Assign((1, 1), [Hop(LayerRange(0, 11), "")], workload(SHAPE), 4, False))
+        while not isinstance(await link.receive(), Loaded):
+            pass
+        yield link
+
+
 @pytest.mark.parametrize(
     ("number", "start", "follows"), [(2, 2, 0), (1, 3, 0), (1, 2, 1), (1, 2, -1)]
 )
-async def test_a_chunk_that_follows_nothing_is_refused(rig, monkeypatch, number, start, follows):
-    monkeypatch.setattr("cake_runtime.worker.meter.WINDOW_SECONDS", 3600)  # Answers only.
-    await rig.start_worker("a")
-    async with dial(rig.hosts["a"], MASTER_PATH, credentials(KEY)) as link:
-        link.send(Assign((1, 1), [Hop(LayerRange(0, 11), "")], workload(SHAPE), 4, False))
-        while not isinstance(await link.receive(), Loaded):
-            pass
-        link.send(Forward((1, 1), 0, 0, [Chunk([1, 2], 0, [0], 1)]))
-        link.send(Forward((1, 1), number, 0, [Chunk([1], start, [0], 1, follows=follows)]))
-        assert isinstance(await link.receive(), Sampled)
-        refusal = await link.receive()
-        assert isinstance(refusal, BatchFailed) and "follows none" in refusal.message
+async def test_a_chunk_that_follows_nothing_is_refused(link, number, start, follows):
+    link.send(Forward((1, 1), 0, 0, [Chunk([1, 2], 0, [0], 1)]))
+    link.send(Forward((1, 1), number, 0, [Chunk([1], start, [0], 1, follows=follows)]))
+    assert isinstance(await link.receive(), Sampled)
+    refusal = await link.receive()
+    assert isinstance(refusal, BatchFailed) and "follows none" in refusal.message
 
 
-async def test_the_step_behind_a_refused_batch_still_serves_its_other_requests(rig, monkeypatch):
-    monkeypatch.setattr("cake_runtime.worker.meter.WINDOW_SECONDS", 3600)  # Answers only.
-    await rig.start_worker("a")
-    async with dial(rig.hosts["a"], MASTER_PATH, credentials(KEY)) as link:
-        link.send(Assign((1, 1), [Hop(LayerRange(0, 11), "")], workload(SHAPE), 4, False))
-        while not isinstance(await link.receive(), Loaded):
-            pass
-        link.send(Forward((1, 1), 0, 0, [Chunk([1, 2], 0, [0], 1), Chunk([1], 0, [99], 1)]))
-        behind = [Chunk([1], 2, [0], 1, follows=0), Chunk([*b"hi"], 0, [1], 1)]
-        link.send(Forward((1, 1), 1, 0, behind))
-        assert isinstance(await link.receive(), BatchFailed)
-        assert chr((await link.receive()).tokens[1]) == expected_text("hi", 1)
+async def test_the_step_behind_a_refused_batch_still_serves_its_other_requests(link):
+    link.send(Forward((1, 1), 0, 0, [Chunk([1, 2], 0, [0], 1), Chunk([1], 0, [99], 1)]))
+    behind = [Chunk([1], 2, [0], 1, follows=0), Chunk([*b"hi"], 0, [1], 1)]
+    link.send(Forward((1, 1), 1, 0, behind))
+    assert isinstance(await link.receive(), BatchFailed)
+    assert chr((await link.receive()).tokens[1]) == expected_text("hi", 1)

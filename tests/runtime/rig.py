@@ -13,7 +13,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model.memory import workload
 from cake_planner.schema.topology import WorkerEntry, render_topology
 from cake_runtime.api.app import api_app
-from cake_runtime.api.openai.defaults import RequestDefaults
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.link.tls import Credentials
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.layout import ServingConfig

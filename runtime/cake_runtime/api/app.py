@@ -9,10 +9,10 @@ from cake_planner.errors import CakeError
 from cake_runtime.api import page
 from cake_runtime.api.auth import TOPOLOGY_PATH, auth_middleware
 from cake_runtime.api.errors import openai_errors
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.keep_alive import limit_keep_alive
 from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.api.openai.completions import CompletionHandlers
-from cake_runtime.api.openai.defaults import RequestDefaults
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.api.topology import describe_topology
 from cake_runtime.master.engine import Engine

@@ -10,7 +10,7 @@ from typer import Argument, Option, secho
 
 from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import API_PORT
-from cake_runtime.api.openai.defaults import RequestDefaults
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.cli import options
 from cake_runtime.cli.client import ChatClient, StreamEvent
 from cake_runtime.cli.private_server import private_server

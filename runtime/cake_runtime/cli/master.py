@@ -16,8 +16,8 @@ from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.hub import read_model
 from cake_planner.schema.spec import PlacementSpec
 from cake_planner.schema.topology import WorkerEntry
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.key_file import ApiKeyFile
-from cake_runtime.api.openai.defaults import RequestDefaults
 from cake_runtime.cli.local_workers import LocalWorkers, local_devices
 from cake_runtime.cli.options import DISCOVERY_SECONDS, HostOptions, MasterOptions
 from cake_runtime.cli.status_log import log_status

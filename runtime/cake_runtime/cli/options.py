@@ -12,7 +12,7 @@ from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.memory import workload
 from cake_planner.model.shape import model_shape
-from cake_runtime.api.openai.defaults import RequestDefaults
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.master.engine import FAILOVER_SECONDS, MAX_QUEUE
 from cake_runtime.master.layout import ServingConfig
 

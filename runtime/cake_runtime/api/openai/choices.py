@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, Protocol
 
-from cake_runtime.api.reply import ReplyUpdate
+from cake_runtime.api.generation.reply import ReplyUpdate
 from cake_runtime.api.text.output_parser import OutputPart
 
 Json = dict[str, Any]

@@ -16,20 +16,20 @@ from aiohttp import web
 from cake_planner.errors import CakeError
 from cake_runtime.api.bodies import BodyReader
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.json_stream import send_json
-from cake_runtime.api.logprobs_budget import LogprobsBudget
-from cake_runtime.api.openai.chat_prompt import prepare_chat
-from cake_runtime.api.openai.choices import ChatChoice, Choice, Json, TextChoice, TokenBytes
-from cake_runtime.api.openai.defaults import RequestDefaults
-from cake_runtime.api.openai.http_span import HttpSpan
-from cake_runtime.api.openai.request import (
+from cake_runtime.api.generation.chat_prompt import prepare_chat
+from cake_runtime.api.generation.defaults import RequestDefaults
+from cake_runtime.api.generation.http_span import HttpSpan
+from cake_runtime.api.generation.logprobs_budget import LogprobsBudget
+from cake_runtime.api.generation.reply import Reply, ReplyUpdate, usage
+from cake_runtime.api.generation.request import (
     ChatRequest,
     CommonParameters,
     CompletionRequest,
     parse_chat,
     parse_completion,
 )
-from cake_runtime.api.reply import Reply, ReplyUpdate, usage
+from cake_runtime.api.json_stream import send_json
+from cake_runtime.api.openai.choices import ChatChoice, Choice, Json, TextChoice, TokenBytes
 from cake_runtime.api.sse import merged, send_events
 from cake_runtime.api.text.detokenizer import Detokenizer
 from cake_runtime.api.text.grammar import LEAST_GRAMMAR_BYTES, GrammarBudget

@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from cake_runtime.api.bodies import MAX_BODY_BYTES
+from cake_runtime.api.generation.request import parse_chat
 from cake_runtime.api.openai.completions import sampling_of
-from cake_runtime.api.openai.request import parse_chat
 from cake_runtime.api.text.tokenizer import GenerationConfig
 from tests.runtime.fakes import FakeTokenizer, expected_text
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from cake_planner.model.checkpoint import Checkpoint
-from cake_runtime.api import logprobs_budget
+from cake_runtime.api.generation import logprobs_budget
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.batch import StepResult, TokenLogprobs
 from tests.runtime.fakes import FakeRunner
@@ -53,7 +53,9 @@ async def test_a_long_reply_takes_less_memory_than_its_json(rig, scoring, tmp_pa
 
 
 async def test_past_the_budget_only_the_largest_request_fails(rig, scoring, monkeypatch):
-    monkeypatch.setattr("cake_runtime.api.logprobs_budget.MAX_HELD_LOGPROBS_BYTES", 1 << 20)
+    monkeypatch.setattr(
+        "cake_runtime.api.generation.logprobs_budget.MAX_HELD_LOGPROBS_BYTES", 1 << 20
+    )
     modest = await rig.ask("Hi", 900, stream=True, **ASKED)
     with pytest.raises(openai.InternalServerError, match="lower n, top_logprobs or max_tokens"):
         await rig.ask("Hi", 900, n=16, **ASKED)

@@ -164,6 +164,10 @@ class ChatRequest(CommonParameters, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    think: bool | None = None
+    """Whether the model should reason. Like `reasoning_effort`, it is a hint."""
+    continue_final_message: bool = False
+    """Whether the reply goes on from the last message, which is then the assistant's."""
 
     def __post_init__(self) -> None:
         if self.top_logprobs and not self.logprobs:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from cake_planner.errors import CakeError
-from cake_runtime.api.openai.request import ChatMessage, ChatRequest, CommonParameters
+from cake_runtime.api.generation.request import ChatMessage, ChatRequest, CommonParameters
 
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),

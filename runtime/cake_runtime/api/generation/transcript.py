@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 
-from cake_runtime.api.openai.request import ChatMessage, ChatRequest, CommonParameters
-from cake_runtime.api.reply import Reply
+from cake_runtime.api.generation.reply import Reply
+from cake_runtime.api.generation.request import ChatMessage, ChatRequest, CommonParameters
 
 Decode = Callable[[list[int]], str]
 

@@ -12,9 +12,9 @@ from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_sp
 
 from cake_planner.errors import CakeError
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.openai.request import CommonParameters
-from cake_runtime.api.openai.transcript import Decode, transcript
-from cake_runtime.api.reply import Reply, usage
+from cake_runtime.api.generation.reply import Reply, usage
+from cake_runtime.api.generation.request import CommonParameters
+from cake_runtime.api.generation.transcript import Decode, transcript
 from cake_runtime.telemetry.master import RequestMetrics
 from cake_runtime.telemetry.propagation import W3C
 from cake_runtime.telemetry.request_tracer import RequestTracer

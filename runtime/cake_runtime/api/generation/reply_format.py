@@ -1,24 +1,17 @@
-"""Turns a chat request into prompt tokens and the output grammar of its replies."""
+"""Decides what a chat's replies may hold: reasoning, calls to which tools, and a schema."""
 
 from typing import Any
 
 import msgspec
 
-from cake_runtime.api.bodies import parse_object
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.openai.request import AllowedTools, ChatMessage, ChatRequest, Function, Tool
+from cake_runtime.api.generation.request import AllowedTools, ChatRequest, Function, Tool
 from cake_runtime.api.text.dialects import HERMES, LLAMA, ToolCallFormat
 from cake_runtime.api.text.output_grammar import OutputGrammar
 from cake_runtime.api.text.tokenizer import Tokenizer
-from cake_runtime.api.text.tools import (
-    Message,
-    ToolConfig,
-    ToolDefinition,
-    with_calls_as_text,
-    with_instructions,
-)
+from cake_runtime.api.text.tools import ToolConfig, ToolDefinition
 
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+NO_PARAMETERS = {"type": "object", "properties": {}}
 _TAIL_TOKENS = 8
 
 
@@ -30,27 +23,21 @@ class _FunctionParameters(msgspec.Struct):
     required: list[str] = []
 
 
-def prepare_chat(
-    chat: ChatRequest, tokenizer: Tokenizer, context: int
-) -> tuple[list[int], OutputGrammar]:
-    dialect = tokenizer.dialect
+def native_call_format(chat: ChatRequest, tokenizer: Tokenizer) -> ToolCallFormat | None:
+    """The model's own format of calls. With None, the server describes the tools in the prompt."""
+    calls = tokenizer.dialect.calls
     # In Llama's format, a tool call and a JSON answer start alike, so the fallback is used.
-    native_format = None if dialect.calls is LLAMA and chat.schema is not None else dialect.calls
-    tool_config = _tool_config(chat, native_format or HERMES)
-    tools = [_tool_for_template(tool.function) for tool in chat.tools] if tool_config else []
-    messages = [_message_for_template(message) for message in chat.messages]
-    if not (native_format and dialect.writes_calls):
-        messages = with_calls_as_text(messages)
-    if tools and not native_format:
-        messages, tools = with_instructions(messages, tools), []
-    effort = {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
-    prompt = tokenizer.prompt(messages, context, tools, effort | chat.chat_template_kwargs)
-    thinking, starts_in_reasoning = dialect.thinking, False
+    return None if calls is LLAMA and chat.schema is not None else calls
+
+
+def reply_format(chat: ChatRequest, tokenizer: Tokenizer, prompt: list[int]) -> OutputGrammar:
+    thinking, starts_in_reasoning = tokenizer.dialect.thinking, False
     if thinking:
         tail = tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()
         starts_in_reasoning = tail.endswith(thinking.opener)
         thinking = None if tail.endswith(thinking.closer) and not thinking.answer else thinking
-    return prompt, OutputGrammar(thinking, starts_in_reasoning, tool_config, chat.schema)
+    tool_config = _tool_config(chat, native_call_format(chat, tokenizer) or HERMES)
+    return OutputGrammar(thinking, starts_in_reasoning, tool_config, chat.schema)
 
 
 def _tool_config(chat: ChatRequest, call_format: ToolCallFormat) -> ToolConfig | None:
@@ -91,7 +78,7 @@ def _lists_its_keys(schema: dict[str, Any]) -> bool:
 
 
 def _tool_definition(function: Function) -> ToolDefinition:
-    schema = function.parameters or _NO_PARAMETERS
+    schema = function.parameters or NO_PARAMETERS
     try:
         if msgspec.convert(schema, _FunctionParameters).type != "object":
             raise msgspec.ValidationError("their type must be object")
@@ -103,45 +90,3 @@ def _tool_definition(function: Function) -> ToolDefinition:
     return ToolDefinition(
         function.name, {"type": "object"} | closed | schema, bool(function.strict)
     )
-
-
-def _tool_for_template(function: Function) -> dict[str, Any]:
-    fields = {
-        "name": function.name,
-        "description": function.description or "",
-        "parameters": function.parameters or _NO_PARAMETERS,
-    }
-    return {"type": "function", "function": fields}
-
-
-def _message_for_template(message: ChatMessage) -> Message:
-    parts = message.content or ""
-    calls = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {
-                "name": call.function.name,
-                "arguments": _arguments(call.function.arguments),
-            },
-        }
-        for call in message.tool_calls or []
-    ]
-    extras = {
-        "name": message.name,
-        "reasoning_content": message.reasoning_content,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": parts if isinstance(parts, str) else "\n".join(part.text for part in parts),
-    } | {name: value for name, value in extras.items() if value}
-
-
-def _arguments(text: str) -> dict[str, Any]:
-    """Chat templates take the arguments as an object, but the API sends them as a JSON string."""
-    try:
-        return parse_object(text.encode() or b"{}")
-    except ApiError:
-        raise ApiError("the arguments of a tool call must be a JSON object", "messages") from None

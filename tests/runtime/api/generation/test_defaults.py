@@ -3,7 +3,7 @@ import math
 import pytest
 
 from cake_planner.errors import CakeError
-from cake_runtime.api.openai.defaults import RequestDefaults
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.text.tokenizer import GenerationConfig
 from cake_runtime.batch import SamplingParams
 from tests.runtime.api.recording import record_chunks

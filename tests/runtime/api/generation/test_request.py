@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.openai.request import ChatRequest, parse_chat
+from cake_runtime.api.generation.request import ChatRequest, parse_chat
 from tests.runtime.fuzz import mutations
 
 CHAT = (

@@ -1,0 +1,1 @@
+"""What every protocol shares: the internal request, its prompt, and its replies."""

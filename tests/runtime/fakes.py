@@ -12,7 +12,9 @@ from array import array
 from cake_planner.batching import BLOCK_TOKENS
 from cake_planner.model.memory import GIB
 from cake_planner.model.shape import LayerShape, ModelShape
+from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.dialects import Dialect
+from cake_runtime.api.text.template_traits import TemplateTraits
 from cake_runtime.api.text.tokenizer import GenerationConfig
 from cake_runtime.batch import StepResult
 from cake_runtime.link.messages import Activations, DeviceReport, Forward, decode, encode
@@ -164,14 +166,29 @@ class FakeTokenizer:
     end_tokens = frozenset()
     dialect = Dialect()
     vocab_size = SHAPE.vocab_size
+    chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    traits = TemplateTraits()
+    can_infill = False
+    """If a test sets it, an infill prompt is the suffix, "|" and the prefix."""
+    infill_end_tokens = frozenset()
 
-    def decode(self, tokens):
+    def encode(self, text, add_special_tokens=True):
+        return list(text.encode())
+
+    def decode(self, tokens, skip_special_tokens=True):
         return bytes(tokens).decode()
+
+    def infill_prompt(self, prefix, suffix, context):
+        if not self.can_infill:
+            raise ApiError(
+                "this model cannot fill in the middle", "suffix", "unsupported_parameter"
+            )
+        return self.encode(f"{suffix}|{prefix}")
 
     def raw_prompt(self, prompt, context):
         return list(prompt.encode() if isinstance(prompt, str) else prompt)
 
-    def prompt(self, messages, context, tools=(), variables=None):
+    def prompt(self, messages, context, tools=(), variables=None, prefill=None):
         return list("".join(message["content"] for message in messages).encode())
 
 

@@ -46,6 +46,23 @@ class ApiError(Exception):
         }
 
 
+class ContextOverflow(ApiError):
+    """A prompt leaves no room for a reply. `tokens` is a lower bound if it is not `exact`."""
+
+    def __init__(
+        self, tokens: int, context: int, param: str | None = None, exact: bool = True
+    ) -> None:
+        # LiteLLM and other clients recognise an overflow by the first words.
+        super().__init__(
+            f"this model's maximum context length is {context} tokens, and the prompt takes "
+            f"{'' if exact else 'at least '}{tokens} tokens. A context of {context} leaves no room "
+            "for a reply; shorten the prompt, or raise --context (spec.context in a CakeCluster)",
+            param,
+            "context_length_exceeded",
+        )
+        self.tokens, self.context = tokens, context
+
+
 @web.middleware
 async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     headers = {}

@@ -11,6 +11,8 @@ from cake_runtime.api.generation.request import (
     Function,
 )
 from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.reasoning_controls import EFFORT
+from cake_runtime.api.text.template_traits import TemplateTraits
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.api.text.tools import (
     Message,
@@ -30,9 +32,33 @@ def prepare_chat(
         messages = with_calls_as_text(messages)
     if tools and not native_format:
         messages, tools = with_instructions(messages, tools), []
-    effort = {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
-    prompt = tokenizer.prompt(messages, context, tools, effort | chat.chat_template_kwargs)
+    prompt = tokenizer.prompt(messages, context, tools, _variables(chat, tokenizer.traits))
     return prompt, reply_format(chat, tokenizer, prompt)
+
+
+def unused_settings(chat: ChatRequest, tokenizer: Tokenizer) -> list[str]:
+    """The names of the request's settings that have no effect on the model's chat template."""
+    controls, taken = tokenizer.traits.reasoning, _explicit_variables(chat, tokenizer.traits)
+    unused = []
+    if chat.think is not None and not controls.variables(chat.think, None):
+        unused.append("think")
+    if chat.reasoning_effort and not controls.variables(None, chat.reasoning_effort):
+        unused.append(EFFORT)
+    names = (name for name in chat.chat_template_kwargs if name not in taken)
+    return unused + [f"chat_template_kwargs.{name}" for name in names]
+
+
+def _variables(chat: ChatRequest, traits: TemplateTraits) -> dict[str, Any]:
+    hints = traits.reasoning.variables(chat.think, chat.reasoning_effort)
+    return hints | _explicit_variables(chat, traits)
+
+
+def _explicit_variables(chat: ChatRequest, traits: TemplateTraits) -> dict[str, Any]:
+    given = {k: v for k, v in chat.chat_template_kwargs.items() if k in traits.variables}
+    if EFFORT in given and not traits.reasoning.accepts(given[EFFORT]):
+        level = traits.reasoning.nearest(given.pop(EFFORT))
+        return given | ({EFFORT: level} if level else {})
+    return given
 
 
 def _tool_for_template(function: Function) -> dict[str, Any]:

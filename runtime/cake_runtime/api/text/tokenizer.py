@@ -1,22 +1,24 @@
 """The parts of a model that the master loads: tokenizer, chat template and generation config."""
 
-import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import jinja2
 import msgspec
 import tokenizers
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.families import text_config
-from cake_runtime.api.errors import ApiError
+from cake_runtime.api.errors import ApiError, ContextOverflow
+from cake_runtime.api.text.chat_template import ChatTemplate
 from cake_runtime.api.text.dialects import Dialect
 from cake_runtime.api.text.grammar import GrammarCompiler
 from cake_runtime.api.text.grammar_client import GrammarClient
 from cake_runtime.api.text.grammar_messages import Vocabulary
+from cake_runtime.api.text.infill import InfillFormat
+from cake_runtime.api.text.template_probe import probe
 from cake_runtime.api.text.tokenizer_loader import GenerationConfig as GenerationConfig
 from cake_runtime.api.text.tokenizer_loader import load_tokenizer
 
@@ -32,19 +34,18 @@ class Tokenizer:
 
     def __init__(self, model: str, checkpoint: Checkpoint) -> None:
         self._tokenizer, self.defaults = load_tokenizer(model, checkpoint)
-        self._tokenizer.chat_control_tokens = [
-            token
-            for token in self._tokenizer.get_added_vocab()
-            if token.strip()
-            and token in str(self._tokenizer.chat_template)
-            and token not in _THINKING
-        ]
-        self._control = {*self._tokenizer.chat_control_tokens, *self._tokenizer.all_special_tokens}
+        vocabulary = self._tokenizer.get_vocab()
+        self._infill = InfillFormat.of(vocabulary)
+        self.can_infill = self._infill is not None
+        self.infill_end_tokens = frozenset(self._infill.ends.values() if self._infill else ())
+        self._control = _control_tokens(self._tokenizer, self._infill)
+        self._template = ChatTemplate(self._tokenizer)
+        self.chat_template = self._template.source
+        self.traits = probe(self._template)
         self._added = self._tokenizer.get_added_vocab()
-        self._variables = _variables(self._tokenizer)
         self.dialect = Dialect.of(str(self._tokenizer.chat_template))
         self._decoder = _decoder(self._tokenizer, self.dialect.markup)
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        self._longest_token = max(map(len, vocabulary))
         config = text_config(checkpoint.config)
         self.vocab_size: int = config["vocab_size"]
         ends = (
@@ -60,8 +61,18 @@ class Tokenizer:
         )
         self.grammars = GrammarClient(self._vocabulary)
 
-    def decode(self, tokens: list[int]) -> str:
-        text: str = self._decoder.decode(tokens, skip_special_tokens=True)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Control tokens in the text are encoded as control tokens. There is never a second BOS."""
+        bos = self._tokenizer.bos_token
+        add = add_special_tokens and not (bos and text.startswith(bos))
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add, verbose=False)
+        return tokens
+
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
+        try:
+            text: str = self._decoder.decode(tokens, skip_special_tokens=skip_special_tokens)
+        except OverflowError:
+            raise ApiError(f"token ids go from 0 to {self.vocab_size - 1}", "tokens") from None
         return text
 
     def warm_up(self) -> None:
@@ -84,7 +95,7 @@ class Tokenizer:
 
         Control tokens inside messages are encoded as plain text.
         """
-        if not self._tokenizer.chat_template:
+        if not self.chat_template:
             raise ApiError(
                 "this model has no chat template; use /v1/completions, or serve its Instruct or "
                 "Chat variant"
@@ -93,35 +104,52 @@ class Tokenizer:
         for name in variables:
             self._check_variable(name)
         given = [messages, tools, variables]
-        if _text_length(given) > context * self._longest_token:
-            raise _too_long(f"more than {context}", context, "messages")
-        # transformers escapes control tokens in dict values, but not in keys.
-        keys = "\n".join(set(_keys(given)))
-        if token := next((token for token in self._control if token in keys), None):
-            raise ApiError(f"a key holds the control token {token}; rename it")
-        render = partial(
-            self._tokenizer.apply_chat_template,
-            messages,
-            tools=list(tools) or None,
-            add_generation_prompt=True,
-            **variables,
-        )
-        try:
-            self._refuse_if_far_too_long(render(tokenize=False), context, "messages")
-            tokens: list[int] = render(sanitize_control_tokens=True, return_dict=False)
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
-            raise ApiError(f"the model's chat template refuses this: {error}", "messages") from None
-        return self._checked(tokens, context, "messages")
+        self._refuse_by_length(_text_length(given), context, "messages")
+        # Marks can protect control tokens in dict values, but not in keys.
+        if token := self._control.search("\n".join(set(_keys(given)))):
+            raise ApiError(f"a key holds the control token {token[0]}; rename it")
+        text = self._template.render(*mark_control_tokens(given, self._control))
+        return self._checked(self._encode_marked(text, context, "messages"), context, "messages")
 
     def raw_prompt(self, prompt: str | list[int], context: int) -> list[int]:
         """Encodes a completion prompt. Control tokens in the text are encoded as control tokens."""
         if isinstance(prompt, list):
             return self._checked(prompt, context, "prompt")
         self._refuse_if_far_too_long(prompt, context, "prompt")
-        bos = self._tokenizer.bos_token
-        has_bos = bool(bos) and prompt.startswith(bos)
-        tokens = self._tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)
-        return self._checked(tokens, context, "prompt")
+        return self._checked(self.encode(prompt), context, "prompt")
+
+    def infill_prompt(self, prefix: str, suffix: str, context: int) -> list[int]:
+        """Asks for the text between the two. Control tokens in them are encoded as plain text."""
+        if self._infill is None:
+            raise ApiError(
+                "this model has no tokens for filling in the middle of a text; leave out suffix, "
+                "or serve a code model such as Qwen2.5-Coder",
+                "suffix",
+                "unsupported_parameter",
+            )
+        self._refuse_by_length(len(prefix) + len(suffix), context, "prompt")
+        prefix, suffix = mark_control_tokens([prefix, suffix], self._control)
+        before = self._encode_marked(prefix, context, "prompt")
+        # SentencePiece puts a space before a text, which a suffix must not get.
+        newline = self.encode("\n", add_special_tokens=False)
+        if len(newline) > 1:
+            after = self._encode_marked(f"\n{suffix}", context, "prompt")[len(newline) :]
+        else:
+            after = self._encode_marked(suffix, context, "prompt")
+        framed = self.encode("\n")
+        start = framed[: framed.index(newline[0])] if newline else []
+        return self._checked(start + self._infill.prompt(before, after), context, "prompt")
+
+    def _encode_marked(self, text: str, context: int, param: str) -> list[int]:
+        self._refuse_if_far_too_long(text, context, param)
+        try:
+            return encode_marked_chat(self._tokenizer, text)
+        except ValueError as error:
+            raise ApiError(f"this text cannot be encoded: {error}", param) from None
+
+    def _refuse_by_length(self, characters: int, context: int, param: str) -> None:
+        if characters > context * self._longest_token:
+            raise ContextOverflow(characters // self._longest_token, context, param, exact=False)
 
     def _refuse_if_far_too_long(self, text: str, context: int, param: str) -> None:
         """Counts piece by piece, so that a refusal costs no more than a prompt that fits.
@@ -130,23 +158,24 @@ class Tokenizer:
         """
         if len(text.encode()) <= 2 * context:
             return
+        self._refuse_by_length(len(text), context, param)
         least = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = text[start : start + _PIECE_CHARACTERS]
             tokens = self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
             least += len(tokens) - _TOKENS_PER_CUT
-            if least > context or len(text) > context * self._longest_token:
-                raise _too_long(f"more than {context}", context, param)
+            if least > context:
+                raise ContextOverflow(least, context, param, exact=False)
 
     def _checked(self, tokens: list[int], context: int, param: str) -> list[int]:
         if len(tokens) >= context:
-            raise _too_long(str(len(tokens)), context, param)
+            raise ContextOverflow(len(tokens), context, param)
         if not tokens or min(tokens) < 0 or max(tokens) >= self.vocab_size:
             raise ApiError("the prompt has no tokens, or some that the model lacks", param)
         return tokens
 
     def _check_variable(self, name: str) -> None:
-        if name not in self._variables:
+        if name not in self._template.variables:
             raise ApiError(
                 f"the model's chat template does not take {name[:64]!r}; leave it out",
                 name if name == "reasoning_effort" else "chat_template_kwargs",
@@ -154,12 +183,17 @@ class Tokenizer:
             )
 
 
-def _variables(tokenizer: Any) -> set[str]:
-    """The template variables that a request may set, excluding transformers' own arguments."""
-    code = re.findall(r"\{[{%].*?[%}]\}", str(tokenizer.chat_template), re.DOTALL)
-    reserved = {"self", "messages", "conversations", *tokenizer.special_tokens_map}
-    arguments = inspect.signature(tokenizer.apply_chat_template).parameters
-    return set(re.findall(r"\w+", " ".join(code))) - reserved - set(arguments)
+def _control_tokens(tokenizer: Any, infill: InfillFormat | None) -> re.Pattern[str]:
+    """Matches the tokens that must stay plain text when a client writes them."""
+    template = str(tokenizer.chat_template)
+    tokens = [
+        token.content
+        for token in tokenizer.added_tokens_decoder.values()
+        if token.special
+        or (infill and token.content in infill.ends)
+        or (token.content.strip() and token.content in template and token.content not in _THINKING)
+    ]
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _decoder(tokenizer: Any, markup: str) -> tokenizers.Tokenizer:
@@ -195,12 +229,3 @@ def _keys(value: Any) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from _keys(item)
-
-
-def _too_long(tokens: str, context: int, param: str) -> ApiError:
-    return ApiError(
-        f"the prompt takes {tokens} tokens, which leaves no room for a reply in the context of "
-        f"{context}; shorten it, or serve the model with a larger context",
-        param,
-        "context_length_exceeded",
-    )

@@ -5,8 +5,9 @@ import pytest
 
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
-from cake_runtime.api.errors import ApiError
+from cake_runtime.api.errors import ApiError, ContextOverflow
 from cake_runtime.api.text.tokenizer import Tokenizer
+from tests.runtime.api.text.templates import tokenizer_with
 
 CHECKPOINT = Checkpoint({"vocab_size": 49152, "eos_token_id": 7}, {})
 
@@ -85,3 +86,35 @@ def test_a_missing_or_damaged_tokenizer_is_reported(folder):
 def test_do_sample_false_makes_greedy_the_default(folder):
     (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.7}')
     assert Tokenizer(str(folder), CHECKPOINT).defaults.temperature == 0
+
+
+@pytest.mark.parametrize(("length", "count"), [(70, "70"), (200, "at least 192")])
+def test_an_overflow_gives_both_sizes_and_the_setting(length, count):
+    with pytest.raises(ContextOverflow, match=r"--context \(spec.context") as caught:
+        tokenizer_with().raw_prompt("a" * length, 64)
+    words = f"this model's maximum context length is 64 tokens, and the prompt takes {count} tokens"
+    assert str(caught.value).startswith(words)
+    assert (caught.value.tokens, caught.value.context) == (int(count.split()[-1]), 64)
+
+
+def test_special_tokens_are_decoded_on_request():
+    tokenizer = tokenizer_with()
+    tokens = tokenizer.encode("a</s>")
+    assert (len(tokens), tokenizer.decode(tokens)) == (2, "a")
+    assert tokenizer.decode(tokens, skip_special_tokens=False) == "a</s>"
+    with pytest.raises(ApiError, match="token ids go from 0 to 257"):
+        tokenizer.decode([-1])
+
+
+@pytest.mark.parametrize("name", ["role", "tools", "chat_template", "raise_exception"])
+def test_an_unknown_variable_is_refused(name):
+    tokenizer = tokenizer_with("{{ messages[0].role if not tools else raise_exception('') }}")
+    with pytest.raises(ApiError, match="does not take"):
+        tokenizer.prompt(user_chat("hello"), 64, variables={name: 1})
+
+
+@pytest.mark.parametrize(
+    ("template", "source"), [(None, ""), ("a", "a"), ({"tool_use": "b", "default": "a"}, "a")]
+)
+def test_the_chat_template_is_a_string(template, source):
+    assert tokenizer_with(template).chat_template == source

@@ -46,6 +46,10 @@ class LogitsParams:
     """`bias` already includes both penalties. `count` uses them to add the next token's."""
     undrawn: list[int] = field(default_factory=list)
     """The tokens in the bias that have not been sampled, and so have no presence penalty yet."""
+    end_tokens: list[int] = field(default_factory=list)
+    min_length: int = 0
+    """`end_tokens` cannot be sampled at a position below this. A position, unlike a count of the
+    reply's tokens, stays right under drafts and async scheduling."""
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
@@ -74,6 +78,21 @@ class TokenLogprobs:
     top: Sequence[tuple[int, float]]
 
 
+PromptScores = list[TokenLogprobs | None]
+"""A score for each of a chunk's `PromptScoring.targets`, or None where the logits hold NaN or
+infinity."""
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScoring:
+    """Asks for the log-probabilities of prompt tokens."""
+
+    targets: list[int]
+    """The token that follows each scored position. Those are the chunk's last positions, apart from
+    the sampled ones."""
+    top_logprobs: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class StepResult:
     """The result of one batch: a token for each sampled position, or the reason that it failed."""
@@ -82,6 +101,8 @@ class StepResult:
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     """By index into `tokens`, for the requests that asked for them."""
     error: str | None = None
+    prompt_logprobs: dict[int, PromptScores] = field(default_factory=dict)
+    """By index into the batch's chunks, for those with `scoring`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,10 +141,16 @@ class Chunk:
     through the last token."""
     long_rope: bool = False
     """Whether the request is so long that LongRoPE uses its long factors, at every position."""
+    scoring: PromptScoring | None = None
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def scored(self) -> int:
+        """How many positions need logits for `scoring`."""
+        return len(self.scoring.targets) if self.scoring else 0
 
     @property
     def drafts(self) -> list[int]:

@@ -14,7 +14,7 @@ from cake_planner.model.memory import GIB
 from cake_planner.model.shape import LayerShape, ModelShape
 from cake_runtime.api.text.dialects import Dialect
 from cake_runtime.api.text.tokenizer import GenerationConfig
-from cake_runtime.batch import StepResult
+from cake_runtime.batch import StepResult, TokenLogprobs
 from cake_runtime.link.messages import Activations, DeviceReport, Forward, decode, encode
 from cake_runtime.worker.previous_step import PreviousStep
 from cake_runtime.worker.stage_runner import StageRunner
@@ -47,6 +47,22 @@ def expected_reply(prompt, count):
     return tokens[len(prompt) :]
 
 
+def expected_score(history, token, alternatives=0):
+    """The made-up log-probabilities of `token` after `history`, where `next_token` is likeliest."""
+    likeliest, top = next_token(history), -(1 + zlib.crc32(array("i", history)) % 1000) / 1024
+
+    def logprob(token):
+        return top - (token - likeliest) % SHAPE.vocab_size
+
+    ranked = range(likeliest, likeliest + alternatives)
+    return TokenLogprobs(logprob(token), [(other, logprob(other)) for other in ranked])
+
+
+def expected_scores(tokens, alternatives=0):
+    """The scores of each token but the first."""
+    return [expected_score(tokens[:n], tokens[n], alternatives) for n in range(1, len(tokens))]
+
+
 class PagedHistory:
     def __init__(self, blocks, window=0, short_context=0):
         self.cache = [[-1] * BLOCK_TOKENS for _ in range(blocks)]
@@ -67,6 +83,27 @@ class PagedHistory:
             is_sound = window.items() <= self._window_cache.items() and self._has_one_rope(chunk)
             tokens += [next_token(history[:end]) if is_sound else ord("!") for end in ends]
         return tokens
+
+    def result(self, chunks, tokens):
+        """Adds what the chunks ask of the sampler to the tokens that `run` has just given."""
+        result, rows = StepResult(list(tokens)), iter(range(len(tokens)))
+        for index, chunk in enumerate(chunks):
+            params, scoring = chunk.steering, chunk.scoring
+            history = self._history(chunk) if params or scoring else []
+            first = chunk.end - chunk.samples + 1
+            for end, row in zip(range(first, chunk.end + 1), rows, strict=False):
+                while (
+                    params and end < params.min_length and result.tokens[row] in params.end_tokens
+                ):
+                    result.tokens[row] += 1
+                if params and (top := params.top_logprobs) is not None:
+                    result.logprobs[row] = expected_score(history[:end], result.tokens[row], top)
+            if scoring:
+                result.prompt_logprobs[index] = [
+                    expected_score(history[:end], target, scoring.top_logprobs)
+                    for end, target in enumerate(scoring.targets, first - chunk.scored)
+                ]
+        return result
 
     def _history(self, chunk):
         return [token for block in chunk.blocks for token in self.cache[block]]
@@ -151,7 +188,7 @@ class FakeRunner(StageRunner):
             earlier = array("f", hidden.data)
             tokens = [t if t == e else ord("!") for t, e in zip(tokens, earlier, strict=False)]
         if layers.last == SHAPE.layer_count - 1:
-            return StepResult(tokens)
+            return self._segments[layers].result(batch.chunks, tokens)
         rows = sum(len(chunk.tokens) for chunk in batch.chunks)
         padded = array("f", tokens + [0] * (rows - len(tokens)))
         return Activations("float32", (rows, 1), bytearray(padded))

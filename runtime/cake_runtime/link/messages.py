@@ -11,7 +11,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model.checkpoint import TensorInfo
 from cake_planner.model.memory import DTYPE_BYTES, Workload
 from cake_planner.model.shape import ModelShape
-from cake_runtime.batch import NOT_FINITE, Chunk, StepResult, TokenLogprobs
+from cake_runtime.batch import NOT_FINITE, Chunk, PromptScores, StepResult, TokenLogprobs
 
 Epoch = tuple[int, int]
 """Identifies a route: a random id of the master's process, and a count of its routes.
@@ -231,10 +231,13 @@ class Sampled(_Message, tag="Sampled", frozen=True):
     scores: dict[int, TokenLogprobs] | None = None
     """Log-probabilities, by row."""
     stamp: SendStamp | None = None
+    prompt_scores: dict[int, PromptScores] | None = None
+    """The answers to `Chunk.scoring`, by chunk."""
 
     @classmethod
     def of(cls, batch: Forward, result: StepResult, stamp: SendStamp | None) -> "Sampled":
-        return cls(batch.epoch, batch.batch, result.tokens, result.logprobs or None, stamp)
+        scores, prompt_scores = result.logprobs or None, result.prompt_logprobs or None
+        return cls(batch.epoch, batch.batch, result.tokens, scores, stamp, prompt_scores)
 
 
 class BatchFailed(_Message, tag="BatchFailed", frozen=True):

@@ -252,8 +252,9 @@ class Route:
     def _handle_message(self, member: LinkedWorker, message: Message) -> None:
         status = member.status
         match message:
-            case Sampled(self._epoch, batch, tokens, scores, stamp):
-                self._engine.handle_result(batch, StepResult(tokens, scores or {}), stamp)
+            case Sampled(self._epoch, batch, tokens, scores, stamp, prompt_scores):
+                result = StepResult(tokens, scores or {}, prompt_logprobs=prompt_scores or {})
+                self._engine.handle_result(batch, result, stamp)
             case BatchFailed(self._epoch, batch, error):
                 self._engine.handle_result(batch, StepResult(error=f"{status.name}: {error}"))
             case Forward(self._epoch, _, layer) if layer in self._entries:

@@ -30,7 +30,7 @@ from cake_runtime.batch import (
 )
 from cake_runtime.master.kv_cache import BlockPool, extend_block_hashes
 from cake_runtime.master.limits import BatchLimits
-from cake_runtime.master.logits_state import LogitsState
+from cake_runtime.master.logits_state import NOT_FINITE_ERROR, LogitsState
 from cake_runtime.master.ngram_proposer import NgramProposer
 from cake_runtime.master.sliding_window import SlidingWindowManager, WindowTable
 
@@ -42,7 +42,6 @@ _BATCHES_PER_DEVICE = 4
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 _ARRIVAL = attrgetter("arrival")
-_NOT_FINITE = "the model produced NaN or infinity; if it runs in float16, try bfloat16 or float32"
 
 
 @dataclass(eq=False, slots=True)
@@ -91,6 +90,11 @@ class Request:
     def awaits_mask(self) -> bool:
         return self.logits_state is not None and self.logits_state.awaits_mask
 
+    @property
+    def unscored(self) -> range | None:
+        """The positions of the prompt whose log-probabilities are still wanted, if any."""
+        return self.logits_state.unscored if self.logits_state else None
+
 
 @dataclass(slots=True)
 class ScheduledBatch:
@@ -99,6 +103,12 @@ class ScheduledBatch:
     """Each chunk's request, and that request's `allocation` when the chunk was scheduled."""
     rows: int = 0
     samples: int = 0
+    scored: int = 0
+
+    @property
+    def spare_logits(self) -> int:
+        """How many more positions may be sampled or scored, within the last stage's memory."""
+        return MAX_BATCH_SAMPLES - self.samples - self.scored
 
     def add(
         self, request: Request, tokens: list[int], samples: int, follows: int | None = None
@@ -111,8 +121,10 @@ class ScheduledBatch:
         chunk.long_rope = request.long_rope
         if request.window_table:
             chunk.window_blocks = request.window_table.through(request.sent)
-        if request.logits_state and samples:
-            chunk.steering = request.logits_state.params()
+        if state := request.logits_state:
+            chunk.steering = state.params() if samples else None
+            chunk.scoring = state.scoring(start, request.sent)
+            self.scored += chunk.scored
         self.chunks.append(chunk)
         self.owners.append((request, request.allocation))
         self.rows += len(tokens)
@@ -222,6 +234,8 @@ class Scheduler:
         if result.error is not None:
             return self._fail(batch, result.error)
         tokens, scores, row, changed = result.tokens, result.logprobs, 0, []
+        if batch.scored:
+            changed = self._record_prompt_scores(batch, result)
         for chunk, (request, allocation) in zip(batch.chunks, batch.owners, strict=True):
             sampled, row = tokens[row : row + chunk.samples], row + chunk.samples
             if request.allocation != allocation:
@@ -246,6 +260,18 @@ class Scheduler:
         ]
         for request in failed:
             self.end(request, "error", error)
+        return failed
+
+    def _record_prompt_scores(self, batch: ScheduledBatch, result: StepResult) -> list[Request]:
+        """Returns the requests that failed."""
+        failed = []
+        for index, (request, allocation) in enumerate(batch.owners):
+            scoring, state = batch.chunks[index].scoring, request.logits_state
+            if not (scoring and state and request.allocation == allocation):
+                continue
+            if error := state.add_prompt_scores(scoring, result.prompt_logprobs.get(index, [])):
+                self.end(request, "error", error)
+                failed.append(request)
         return failed
 
     def _is_stalled(self) -> bool:
@@ -344,7 +370,11 @@ class Scheduler:
             hashes = self._prefix_hashes(request)
             start = bisect_left(hashes, True, key=self.pool.lacks) * BLOCK_TOKENS
         end = len(request.tokens)
-        return (end - start) * self._limits.token_cost((start + end) // 2)
+        cost = (end - start) * self._limits.token_cost((start + end) // 2)
+        if unscored := request.unscored:  # It fills a batch with logits, whatever the budget.
+            rows = end - max(start, unscored.start)
+            return max(cost, rows * self._limits.tokens // MAX_BATCH_SAMPLES)
+        return cost
 
     def _fill(
         self, batch: ScheduledBatch, queue: Sequence[Request], room: int, admitting: bool
@@ -352,7 +382,7 @@ class Scheduler:
         """Adds prefill chunks that cost up to `room` tokens. Returns whether it added any."""
         rows, cost = batch.rows, 0
         for request in queue:
-            if cost >= room or batch.samples >= MAX_BATCH_SAMPLES:
+            if cost >= room or batch.spare_logits <= 0:
                 break
             if not (request.block_table or (admitting := admitting and self._admit(request))):
                 continue
@@ -362,6 +392,8 @@ class Scheduler:
             # The last token is sampled, so it needs the mask.
             whole = request.unsent - request.awaits_mask
             end = request.sent + min(size, whole)
+            if unscored := request.unscored:
+                end = min(end, max(request.sent, unscored.start) + batch.spare_logits)
             if self.window and request.window_table:  # Each other request may need one block.
                 end = self.window.extend(request.window_table, end, spare=len(self.running) - 1)
             if tokens := request.tokens[request.sent : end]:
@@ -372,16 +404,20 @@ class Scheduler:
         return batch.rows > rows
 
     def _prefix_hashes(self, request: Request) -> list[bytes]:
-        if self._prefix_cache:  # The last token always runs, because logits are not cached.
+        """Logits are not cached, so the last token always runs, as does each that is unscored."""
+        if self._prefix_cache:
             _hash_blocks(request, len(request.tokens) - 1)
+        if unscored := request.unscored:
+            return request.block_hashes[: unscored.start // BLOCK_TOKENS]
         return request.block_hashes
 
     def _admit(self, request: Request) -> bool:
         if len(self.running) >= (len(self._state_slots) or MAX_BATCH_SAMPLES * self._depth):
             return self._refuse(request)
-        shared = self.pool.find_cached_prefix(self._prefix_hashes(request))
+        hashes = self._prefix_hashes(request)
+        shared = self.pool.find_cached_prefix(hashes)
         ahead = self._limits.async_scheduling or len(self.in_flight) >= self._depth
-        if ahead and self._is_being_cached(request.block_hashes, len(shared)):
+        if ahead and self._is_being_cached(hashes, len(shared)):
             return False
         if not self._allocate(request, shared):
             return self._refuse(request)
@@ -449,7 +485,7 @@ class Scheduler:
         finish: FinishReason | None = None
         for token in chunk.accepted(sampled):
             if token == NOT_FINITE:
-                self.end(request, "error", _NOT_FINITE)
+                self.end(request, "error", NOT_FINITE_ERROR)
                 return
             if (
                 request.logits_state

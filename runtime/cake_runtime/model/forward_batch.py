@@ -22,7 +22,7 @@ class ForwardBatch:
     slot_mapping: Tensor
     """Each token's slot in the KV cache: its block's number * BLOCK_TOKENS + its offset there."""
     sample_rows: Tensor
-    """The rows whose logits the sampler needs."""
+    """The rows whose logits the sampler needs: every sampled row, and then every scored row."""
     spans: Tensor
     """Four numbers for each chunk: first row, length, first position, offset in `block_tables`."""
     block_tables: Tensor
@@ -58,11 +58,16 @@ class ForwardBatch:
     @classmethod
     def of(cls, chunks: Sequence[Chunk], device: torch.device) -> "ForwardBatch":
         tokens, positions, sample_rows, long_rope, block_tables = (array("i") for _ in range(5))
+        scored_rows: list[int] = []
         for chunk in chunks:
             tokens.extend(chunk.tokens)
             positions.extend(range(chunk.start, chunk.end))
             sample_rows.extend(range(len(tokens) - chunk.samples, len(tokens)))
             long_rope.extend([chunk.long_rope] * len(chunk.tokens))
+            if chunk.scoring:
+                end = len(tokens) - chunk.samples
+                scored_rows += range(end - chunk.scored, end)
+        sample_rows.fromlist(scored_rows)
         paged = windowed = _page(chunks, [chunk.blocks for chunk in chunks], block_tables)
         if any(chunk.window_blocks for chunk in chunks):
             tables = [chunk.window_blocks or chunk.blocks for chunk in chunks]

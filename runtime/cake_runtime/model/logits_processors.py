@@ -1,13 +1,14 @@
-"""Logits processors (repetition penalty, logit bias and grammar mask) and log-probabilities."""
+"""Logits processors (repetition penalty, bias, minimum length, grammar) and log-probabilities."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
 
-from cake_runtime.batch import NOT_FINITE, Chunk, LogitsParams, TokenLogprobs
-from cake_runtime.model.pinned import upload
+from cake_runtime.batch import NOT_FINITE, Chunk, LogitsParams, PromptScores, TokenLogprobs
+from cake_runtime.model.pinned import AsyncDownload, upload
 
 BAND_ROWS = 32
 """How many rows of logits are copied to float32 at once, which bounds a large batch's memory."""
@@ -26,6 +27,9 @@ def process_logits(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         if logits_params.seen
     ]
     biased = [(row, logits_params.bias) for row, logits_params, _ in rows if logits_params.bias]
+    if bans := dict(_early_endings(chunks, logits.shape[1])):
+        own = dict(biased)
+        biased = list((own | {row: own.get(row, {}) | ban for row, ban in bans.items()}).items())
     masks = {row: logits_params.mask for row, logits_params, _ in rows if logits_params.mask}
     penalties = array("f", [1]) * len(logits)
     for row, _, logits_params in seen:
@@ -84,6 +88,36 @@ class Logprobs:
         }
 
 
+class PromptLogprobs:
+    """The log-probabilities of prompt tokens. `logits` has the chunks' scored rows, in order."""
+
+    def __init__(self, logits: Tensor, chunks: Sequence[Chunk]) -> None:
+        self._scorings = {i: chunk.scoring for i, chunk in enumerate(chunks) if chunk.scoring}
+        scorings = self._scorings.values()
+        count = min(max(scoring.top_logprobs for scoring in scorings), logits.shape[1])
+        rows, targets = upload(
+            logits.device,
+            array("q", range(len(logits))),
+            array("q", (token for scoring in scorings for token in scoring.targets)),
+        )
+        bands = [_logprobs(logits, targets, band, count) for band in rows.split(BAND_ROWS)]
+        joined = map(torch.cat, zip(*bands, strict=True))
+        self._download = AsyncDownload(*joined, logits.amax(1).isfinite())
+
+    def scores(self) -> dict[int, PromptScores]:
+        """Waits for the log-probabilities, and returns them by chunk."""
+        rows = zip(*(tensor.tolist() for tensor in self._download.wait()), strict=True)
+        return {
+            index: [
+                TokenLogprobs(logprob, list(zip(best, values, strict=True))[: scoring.top_logprobs])
+                if is_finite
+                else None
+                for best, values, (logprob,), is_finite in islice(rows, len(scoring.targets))
+            ]
+            for index, scoring in self._scorings.items()
+        }
+
+
 def token_logprobs(
     logits: Tensor, chunks: Sequence[Chunk], tokens: Sequence[int]
 ) -> dict[int, TokenLogprobs]:
@@ -109,6 +143,20 @@ def _rows_with_params(chunks: Sequence[Chunk]) -> Iterator[tuple[int, LogitsPara
             for index in range(chunk.samples):
                 yield first + index, chunk.steering, drafts[:index]
         first += chunk.samples
+
+
+def _early_endings(
+    chunks: Sequence[Chunk], vocabulary: int
+) -> Iterator[tuple[int, dict[int, float]]]:
+    """Yields each row at a position below `min_length`, with a bias that bars its end tokens."""
+    stop = 0
+    for chunk in chunks:
+        stop += chunk.samples
+        if (params := chunk.steering) and params.end_tokens:
+            ban = {token: -torch.inf for token in params.end_tokens if token < vocabulary}
+            for back in range(chunk.samples):
+                if chunk.end - back < params.min_length:
+                    yield stop - 1 - back, ban
 
 
 def _coordinates(

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from cake_runtime.batch import NOT_FINITE, Chunk, SamplingParams, StepResult
-from cake_runtime.model.logits_processors import BAND_ROWS, Logprobs, process_logits
+from cake_runtime.model.logits_processors import BAND_ROWS, Logprobs, PromptLogprobs, process_logits
 from cake_runtime.model.pinned import AsyncDownload, upload
 
 _CANDIDATES = 256
@@ -32,32 +32,43 @@ _GPU_SORT_ROWS = 16
 class PendingSample:
     """Sampled tokens whose copy to the host may not have finished."""
 
-    def __init__(self, tokens: Tensor, logprobs: Logprobs | None = None) -> None:
+    def __init__(
+        self,
+        tokens: Tensor,
+        logprobs: Logprobs | None = None,
+        prompt_logprobs: PromptLogprobs | None = None,
+    ) -> None:
         self.tokens = tokens
         """The tokens on the logits' device, for later kernels to read. They may be NOT_FINITE."""
-        self._logprobs = logprobs
+        self._logprobs, self._prompt_logprobs = logprobs, prompt_logprobs
         self._download = AsyncDownload(tokens, *(logprobs.tensors if logprobs else ()))
 
     def result(self) -> StepResult:
         """Waits for these tokens, but not for work that was queued after them."""
         picked, *rest = self._download.wait()
         tokens: list[int] = picked.tolist()
-        return StepResult(tokens, self._logprobs.scores(tokens, rest) if self._logprobs else {})
+        scores = self._logprobs.scores(tokens, rest) if self._logprobs else {}
+        prompt_scores = self._prompt_logprobs.scores() if self._prompt_logprobs else {}
+        return StepResult(tokens, scores, prompt_logprobs=prompt_scores)
 
 
 def sample(logits: Tensor, chunks: Sequence[Chunk]) -> StepResult:
-    """Samples one token for each row of logits. The rows are the chunks' sample rows, in order."""
+    """Samples a token for each of the chunks' sampled rows, and scores the rows after those."""
     return queue_sample(logits, chunks).result()
 
 
 @torch.inference_mode()
 def queue_sample(logits: Tensor, chunks: Sequence[Chunk]) -> PendingSample:
     """Works like `sample`, but does not wait. Work queued afterwards may overwrite the logits."""
+    prompt_logprobs = None
+    if any(chunk.scoring for chunk in chunks):
+        samples = sum(chunk.samples for chunk in chunks)
+        logits, prompt_logprobs = logits[:samples], PromptLogprobs(logits[samples:], chunks)
     if not any(chunk.steering for chunk in chunks):
-        return PendingSample(_sample_tokens(logits, chunks))
+        return PendingSample(_sample_tokens(logits, chunks), None, prompt_logprobs)
     picked = [_process_and_sample(logits[rows], band) for rows, band in _bands(chunks)]
     tokens = torch.cat(picked) if len(picked) > 1 else picked[0]
-    return PendingSample(tokens, Logprobs(logits, chunks, tokens))
+    return PendingSample(tokens, Logprobs(logits, chunks, tokens), prompt_logprobs)
 
 
 def uniform(seed: int, position: int) -> float:
@@ -89,7 +100,7 @@ def _bands(chunks: Sequence[Chunk]) -> Iterator[tuple[slice, Sequence[Chunk]]]:
 
 def _process_and_sample(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     changes = any(
-        logits_params.seen or logits_params.bias or logits_params.mask
+        logits_params.seen or logits_params.bias or logits_params.mask or logits_params.end_tokens
         for chunk in chunks
         if (logits_params := chunk.steering)
     )

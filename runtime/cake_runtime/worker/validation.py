@@ -6,7 +6,7 @@ from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_SAMPLES, MAX_GPU_BATCH
 from cake_planner.model.kv_cache import KV_CACHE_DTYPES
 from cake_planner.model.memory import DTYPE_BYTES, QUANTIZATIONS
 from cake_planner.model.shape import ModelShape
-from cake_runtime.batch import MAX_TOP_LOGPROBS, Chunk, LogitsParams
+from cake_runtime.batch import MAX_TOP_LOGPROBS, Chunk, LogitsParams, PromptScoring
 from cake_runtime.link.messages import Assignment, BadFrame, Forward
 
 
@@ -31,7 +31,8 @@ def check_batch(batch: Forward, assign: Assignment, shape: ModelShape) -> None:
     rows = sum(len(chunk.tokens) for chunk in chunks)
     _require(any(hop.layers.first == batch.layer for hop in assign.hops), "its layer is not here")
     _require(0 < rows <= assign.batch_tokens, f"it must hold 1 to {assign.batch_tokens} tokens")
-    _require(sum(chunk.samples for chunk in chunks) <= MAX_BATCH_SAMPLES, "it samples too much")
+    logits = sum(chunk.samples + chunk.scored for chunk in chunks)
+    _require(logits <= MAX_BATCH_SAMPLES, "it samples too much")
     wanted = (rows, shape.hidden_size) if batch.layer else None
     _require((batch.hidden and batch.hidden.shape) == wanted, "its activations have another shape")
     for chunk in chunks:
@@ -54,6 +55,8 @@ def check_batch(batch: Forward, assign: Assignment, shape: ModelShape) -> None:
             )
         if chunk.steering:
             _check_logits_params(chunk.steering, shape.vocab_size)
+        if chunk.scoring:
+            _check_scoring(chunk.scoring, len(chunk.tokens) - chunk.samples, shape.vocab_size)
 
 
 def is_only_stage(assign: Assignment, shape: ModelShape) -> bool:
@@ -73,11 +76,19 @@ def _check_logits_params(params: LogitsParams, vocabulary: int) -> None:
         _within([0, *params.seen, *params.bias], vocabulary),
         "a steered token is out of range",
     )
+    # A checkpoint may name an end token beyond its vocabulary, which the sampler skips.
+    _require(min(params.end_tokens, default=0) >= 0, "an end token is out of range")
     _require(len(params.mask) in (0, -(-vocabulary // 8)), "a mask has the wrong length")
     _require(0 <= (params.top_logprobs or 0) <= MAX_TOP_LOGPROBS, "it asks for too many logprobs")
     _require(0 < params.repetition_penalty < math.inf, "a penalty is out of range")
     penalties = params.frequency_penalty + params.presence_penalty
     _require(math.isfinite(sum(params.bias.values()) + penalties), "a bias is not finite")
+
+
+def _check_scoring(scoring: PromptScoring, rows: int, vocabulary: int) -> None:
+    _require(0 < len(scoring.targets) <= rows, "a chunk scores rows that it lacks")
+    _require(_within(scoring.targets, vocabulary), "a scored token is out of range")
+    _require(0 <= scoring.top_logprobs <= MAX_TOP_LOGPROBS, "it asks for too many logprobs")
 
 
 def _within(numbers: list[int], limit: int) -> bool:

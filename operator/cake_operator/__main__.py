@@ -16,6 +16,7 @@ from cake_operator.process import operate
 from cake_operator.resources.pods import Image
 from cake_operator.resources.profiles import DEFAULT_NAMESPACE
 from cake_planner.errors import CakeError
+from cake_planner.version import version_option
 from cake_telemetry.sdk import Telemetry
 
 EXAMPLE_URLS = {
@@ -75,6 +76,7 @@ def run(
             envvar="CAKE_OWN_DEPLOYMENT", help="The operator's Deployment, which owns the Lease."
         ),
     ] = "",
+    show_version: Annotated[bool, version_option("cake-operator")] = False,
 ) -> None:
     """Run every namespace's CakeClusters and CakeJobs, with KUBECONFIG or the pod's account."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")

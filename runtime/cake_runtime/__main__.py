@@ -4,10 +4,12 @@ import logging
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
 from cake_planner.errors import CakeError
+from cake_planner.version import print_version, version_option
 
 
 def main() -> None:
@@ -17,7 +19,10 @@ def main() -> None:
     # A container's PID 1 ignores SIGTERM by default. A server replaces this handler with its drain.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
-        _commands()(prog_name="cake")
+        if sys.argv[1:] == ["--version"]:  # Importing the commands takes most of a second.
+            print_version("cake")
+        else:
+            _commands()(prog_name="cake")
     except* (CakeError, OSError) as errors:
         sys.exit(f"error: {_first_error(errors)}")
     except* ModuleNotFoundError as errors:
@@ -44,6 +49,11 @@ def _commands() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+
+    @app.callback()
+    def cake(_: Annotated[bool, version_option("cake")] = False) -> None:
+        pass
+
     for command in (serve, run, chat, master, worker, inspect, pull, rm, split, smoketest):
         app.command(cls=CakeCompatibleCommand)(with_option_groups(command))
     app.command("list")(list_models)

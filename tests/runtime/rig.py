@@ -108,6 +108,8 @@ class Rig(AsyncExitStack):
         telemetry=None,
         run=None,
         eager=False,
+        strict=False,
+        cors_origins=(),
         **engine,
     ):
         serving_config = ServingConfig(
@@ -130,6 +132,8 @@ class Rig(AsyncExitStack):
             defaults or RequestDefaults(),
             ui_auth,
             telemetry,
+            strict=strict,
+            cors_origins=cors_origins,
         )
         enter = self._master.enter_async_context
         await enter(serving(app, listener))

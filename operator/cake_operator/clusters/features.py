@@ -9,6 +9,9 @@ from cake_planner.errors import CakeError
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.spec import ClusterSpec
 
+_MASTER_FLAGS = dict.fromkeys(("--cors-origin", "--strict"), FeatureLevel.CLIENT_PROTOCOLS)
+"""An older master would exit at these flags, and its model would stop serving."""
+
 
 def check_fields(cluster: CakeCluster, feature_level: int, default: Image) -> None:
     spec = cluster.parsed_spec
@@ -27,3 +30,7 @@ def _used_fields(spec: ClusterSpec) -> Iterator[tuple[str, FeatureLevel]]:
         yield "model.kvCacheDtype", FeatureLevel.KV_CACHE_SPECS
     if spec.placement.expert_offload:
         yield "placement.expertOffload", FeatureLevel.KV_CACHE_SPECS
+    given = {argument.partition("=")[0] for argument in spec.master.args}
+    for flag, level in _MASTER_FLAGS.items():
+        if flag in given:
+            yield f"{flag} in master.args", level

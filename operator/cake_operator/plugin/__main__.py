@@ -32,6 +32,7 @@ from cake_planner.model.shape import model_shape
 from cake_planner.placement.cluster import NoFit, plan_cluster
 from cake_planner.schema.manifest import load_manifest
 from cake_planner.schema.spec import ModelSpec
+from cake_planner.version import version_option
 
 POLL_SECONDS = 1
 
@@ -63,7 +64,7 @@ OperatorNamespace = Annotated[
 
 
 @app.callback()
-def cake() -> None:
+def cake(show_version: Annotated[bool, version_option("kubectl-cake")] = False) -> None:
     """Work with CakeClusters: one model, split over unequal GPUs."""
 
 

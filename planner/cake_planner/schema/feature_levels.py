@@ -14,6 +14,9 @@ class FeatureLevel(IntEnum):
     KV_CACHE_SPECS = 2
     """The KV cache keeps latent vectors and windows, can be int8, and is sized apart from the
     context. Experts can stay in the host's memory."""
+    CLIENT_PROTOCOLS = 3
+    """The master takes `--cors-origin` and `--strict`. Workers score prompts, and hold back end
+    tokens for `min_tokens`."""
 
 
 FEATURE_LEVEL = int(max(FeatureLevel))

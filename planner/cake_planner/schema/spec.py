@@ -206,9 +206,10 @@ def check_env(env: Env) -> None:
 RESERVED_FLAGS = re.compile(
     "(--(model|revision|dtype|quantization|context|concurrency|topology|name|address|api"
     "|probe-address|api-key|api-key-file|cluster-key|ui-auth|kv-cache-dtype|kv-cache-tokens"
-    "|expert-offload))(=|$)"
+    "|expert-offload|host|port))(=|$)"
 )
-"""The plan depends on these flags, or they would put a secret in an argument list."""
+"""The plan or the Services depend on these flags, or they would put a secret in an argument
+list."""
 
 
 class PodSettings(SpecSection, frozen=True):

@@ -1,6 +1,7 @@
 """Builds the master's aiohttp application: its routes and its middleware."""
 
 import time
+from collections.abc import Sequence
 
 import msgspec
 from aiohttp import web
@@ -8,6 +9,7 @@ from aiohttp import web
 from cake_planner.errors import CakeError
 from cake_runtime.api import page
 from cake_runtime.api.auth import TOPOLOGY_PATH, auth_middleware
+from cake_runtime.api.cors import allow_origins
 from cake_runtime.api.errors import openai_errors
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.keep_alive import limit_keep_alive
@@ -32,6 +34,8 @@ def api_app(
     ui_auth: str | None = None,
     telemetry: Telemetry | None = None,
     key_file: ApiKeyFile | None = None,
+    strict: bool = False,
+    cors_origins: Sequence[str] = (),
 ) -> web.Application:
     telemetry = telemetry or Telemetry("cake-master", TelemetrySettings.of({}))
     register_pipeline_metrics(telemetry.meter, pipeline)
@@ -68,6 +72,7 @@ def api_app(
     completions = CompletionHandlers(pipeline, engine, tokenizer, defaults, telemetry)
     app = web.Application(middlewares=[openai_errors, auth_middleware(key, ui_auth, key_file)])
     limit_keep_alive(app, lambda: pipeline.draining)
+    allow_origins(app, cors_origins)
     app.add_routes(
         [
             web.post("/v1/chat/completions", completions.complete),

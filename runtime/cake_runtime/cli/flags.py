@@ -13,9 +13,12 @@ from cake_planner.errors import CakeError
 
 MASTERS = "is a setting of the master; give it to `cake serve` or `cake master`"
 WORKERS = "is a setting of a worker; give it to `cake worker`, or to `cake run` without a prompt"
+_LISTENERS = "is for `cake serve`; a worker takes --address, and `cake chat` takes --server"
 
 _REASONS = {
     "--api": "is for a server; use `cake serve`",
+    "--host": _LISTENERS,
+    "--port": _LISTENERS,
     "--address": WORKERS,
     "--name": WORKERS,
 }

@@ -163,6 +163,8 @@ class MasterProcess:
             settings.ui_auth,
             telemetry,
             key_file,
+            settings.strict,
+            settings.cors_origin or (),
         )
         # Every token allocates short-lived objects. Without these settings, the frequent garbage
         # collections would each scan all the objects of transformers.

@@ -12,6 +12,7 @@ from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.memory import workload
 from cake_planner.model.shape import model_shape
+from cake_runtime.api.cors import parse_origin
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.master.engine import FAILOVER_SECONDS, MAX_QUEUE
 from cake_runtime.master.layout import ServingConfig
@@ -79,6 +80,10 @@ def _check_key_file(path: Path | None) -> Path | None:
     return path
 
 
+def _check_origins(origins: list[str] | None) -> list[str] | None:
+    return [parse_origin(origin) for origin in origins] if origins else None
+
+
 ClusterKey = Annotated[
     str | None,
     _key_option(
@@ -94,7 +99,13 @@ Revision = Annotated[
     str | None, Option(help="The model's branch, tag or commit on the Hub. [default: main]")
 ]
 Api = Annotated[
-    str, Option(envvar="CAKE_API", metavar="HOST:PORT", help="The address of the HTTP API.")
+    str,
+    Option(
+        envvar="CAKE_API",
+        metavar="HOST:PORT",
+        help="The address of the HTTP API.",
+        is_eager=True,  # --host and --port are checked against it.
+    ),
 ]
 Dtype = Annotated[str | None, _model(DTYPE_HELP, callback=_full_dtype_name)]
 DrainSeconds = Annotated[
@@ -219,6 +230,18 @@ class MasterOptions:
             "--expert-offload",
         ),
     ] = False
+    strict: Annotated[
+        bool, _serving("Refuse a request with a parameter that would be ignored.", "--strict")
+    ] = False
+    cors_origin: Annotated[
+        list[str] | None,
+        _security(
+            "Let web pages of this origin, such as https://chat.example.com, call the API. "
+            "Repeat it for several, or give '*' for all.",
+            callback=_check_origins,
+            metavar="ORIGIN",
+        ),
+    ] = None
 
     def serving_config(
         self, checkpoint: Checkpoint, dtype: str | None, objective: str | None, min_stages: int

@@ -21,8 +21,8 @@ def private_server(arguments: list[str]) -> Iterator[ChatClient]:
     serve = sys.executable, "-P", "-m", "cake_runtime", "serve", "--exit-with-parent"
     # A new session keeps Ctrl-C, which stops a reply, from reaching the server.
     with subprocess.Popen(
-        [*serve, "--api=127.0.0.1:0", *arguments],
-        env=os.environ | {"CAKE_API_KEY": key},
+        [*serve, *arguments],
+        env=os.environ | {"CAKE_API": "127.0.0.1:0", "CAKE_API_KEY": key},
         stdin=subprocess.PIPE,
         stdout=sys.stderr,
         stderr=subprocess.PIPE,

@@ -13,6 +13,7 @@ from cake_planner.schema.manifest import load_manifest
 from cake_planner.schema.master_status import API_PORT
 from cake_planner.schema.spec import ClusterSpec
 from cake_runtime.cli import options, parent
+from cake_runtime.cli.address import AddressOptions
 from cake_runtime.cli.flags import with_groups_of
 from cake_runtime.cli.master import MasterProcess
 from cake_runtime.cli.options import HostOptions, MasterOptions, SamplingOptions
@@ -32,6 +33,7 @@ def serve(
     ] = None,
     api: options.Api = f"127.0.0.1:{API_PORT}",
     *,
+    address: AddressOptions = AddressOptions(),  # noqa: B008  It is frozen.
     host: HostOptions,
     settings: MasterOptions,
     sampling: SamplingOptions,
@@ -44,6 +46,7 @@ def serve(
     """
     if exit_with_parent:
         parent.exit_with_parent()
+    api = address.applied_to(api)
     if model and not manifest:
         MasterProcess(model, host, settings, sampling).serve(api)
     elif manifest and not model:

@@ -105,6 +105,9 @@ def test_a_windowed_model_on_the_old_image_loses_a_node_under_the_old_sums(repor
     [
         {"model": {"id": "example/llama-8b", "kvCacheDtype": "int8"}},
         {"placement": {"expertOffload": True}},
+        {"master": {"args": ["--strict"]}},
+        {"master": {"args": ["--cors-origin", "*"]}},
+        {"master": {"args": ["--cors-origin=https://a.example"]}},
     ],
 )
 def test_a_field_that_the_image_lacks_is_refused_and_the_pods_go_on(edit):
@@ -116,3 +119,10 @@ def test_a_field_that_the_image_lacks_is_refused_and_the_pods_go_on(edit):
     assert (cluster.outages, flags(cluster)) == (0, before)
     assert cluster.decision.blocker.reason == "ImageTooOld"
     assert "upgrade" in str(cluster.decision.blocker)
+
+
+def test_a_current_image_gets_the_flags_that_an_older_one_lacks():
+    cluster = current("a")
+    cluster.spec |= {"master": {"args": ["--strict", "--cors-origin=*"]}}
+    cluster.run()
+    assert flags(cluster)[-2:] == ["--strict", "--cors-origin=*"]

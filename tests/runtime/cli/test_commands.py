@@ -98,13 +98,16 @@ def test_a_master_and_a_worker_connect_through_a_topology_and_drain_on_sigterm(
     common = "--model", folder, "--topology", topology
     common += "--cluster-key", "shared"
     addresses = "--address", link, "--probe-address", probes
+    listening = "--host", "127.0.0.1", "--port", api.partition(":")[2]
     with (
-        running("master", *common, "--api", api, "--eager") as master,
+        running("master", *common, *listening, "--cors-origin=*", "--eager") as master,
         running("worker", *common, "--name", "den", *addresses) as worker,
     ):
         wait_for(f"http://{probes}/health", worker)
         wait_for(f"http://{api}/ready", master)
         assert completion_tokens(api) == 4
+        with urllib.request.urlopen(f"http://{api}/health") as response:
+            assert response.headers["Access-Control-Allow-Origin"] == "*"
         with openai.OpenAI(base_url=f"http://{api}/v1", api_key="none", max_retries=0) as client:
             stream = client.chat.completions.create(
                 model="", messages=HI, max_tokens=300, temperature=0, stream=True

@@ -18,13 +18,15 @@ from cake_operator.plugin.compose.service import Mount, whole_number
 from cake_planner.errors import CakeError
 from cake_planner.schema.spec import is_hub_id
 
-_SWITCH = re.compile("--(no-.*|cpu|eager|expert-offload|prefix-cache|speculation|discovery)")
+_SWITCH = re.compile("--(no-.*|cpu|eager|expert-offload|prefix-cache|speculation|discovery|strict)")
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _MODEL_FLAGS = {"--model", "--revision", "--dtype"}
 _MASTER_FLAGS = {"--quantization", "--context", "--concurrency", "--stages", "--api-key"}
 # The operator connects and configures the pods itself, so these flags are dropped silently.
 _MANAGED_FLAGS = {
     "--api",
+    "--host",
+    "--port",
     "--address",
     "--name",
     "--topology",

@@ -27,7 +27,7 @@ def test_a_master_and_its_workers_are_one_cluster(imported):
         build: .
         entrypoint: cake master
         command: --model $MODEL --dtype BF16 --context 2048 --cluster-key hunter2
-          --api-key hunter3 --ui-auth me:hunter4 --eager --top-k 4
+          --api-key hunter3 --ui-auth me:hunter4 --eager --top-k 4 --host 0.0.0.0 --port 9000
         environment: [HF_TOKEN]
       left: *worker
       right: *worker

@@ -1,7 +1,9 @@
 """The prefill and decode batches that the stub tests run through a stage."""
 
+from dataclasses import replace
+
 from cake_planner.batching import MAX_BATCH_SAMPLES, MAX_GPU_BATCH_TOKENS, blocks_for
-from cake_runtime.batch import Chunk, LogitsParams, SamplingParams
+from cake_runtime.batch import Chunk, LogitsParams, PromptScoring, SamplingParams
 
 CONTEXT = 4096
 STREAMS = 32
@@ -27,6 +29,7 @@ def sampling_settings(vocabulary):
         "a penalty": (None, LogitsParams(repetition_penalty=1.2, seen=seen)),
         "a bias": (None, LogitsParams(bias=bias)),
         "a mask": (None, LogitsParams(mask=mask)),
+        "min_tokens": (None, LogitsParams(end_tokens=[2, 7], min_length=CONTEXT)),
         "a log-probability": (None, LogitsParams(top_logprobs=0)),
         "top log-probabilities": (None, LogitsParams(top_logprobs=20)),
         "every setting": (
@@ -69,6 +72,10 @@ def other_batches(vocabulary):
     for streams, rows in (1, 6), (3, 4), (STREAMS, 5), (STREAMS, MAX_BATCH_SAMPLES // STREAMS):
         drafts = [_chunk(stream, rows, rows, *params) for stream in range(streams)]
         batches[f"{streams} streams of {rows} rows"] = drafts
+    for streams, rows in (0, 7), (0, MAX_BATCH_SAMPLES), (16, MAX_BATCH_SAMPLES - 16):
+        decoding = [_chunk(stream + 1, 1, 1, *params) for stream in range(streams)]
+        scored = replace(_chunk(0, rows, 1, *params), scoring=PromptScoring([1] * (rows - 1), 20))
+        batches[f"a scored prompt of {rows}"] = [*decoding, scored]
     return batches
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 
 from cake_planner.layers import LayerRange
 from cake_planner.model.memory import workload
-from cake_runtime.batch import Chunk, LogitsParams, SamplingParams
+from cake_runtime.batch import Chunk, LogitsParams, PromptScoring, SamplingParams
 from cake_runtime.link import connection
 from cake_runtime.link.connection import MASTER_PATH, LinkLost, dial
 from cake_runtime.link.messages import (
@@ -83,6 +83,14 @@ async def test_a_batch_out_of_bounds_fails_alone(worker):
             (batch(steering=LogitsParams(mask=bytes(15))), "mask"),
             (batch(steering=LogitsParams(top_logprobs=21)), "logprobs"),
             (batch(steering=LogitsParams(repetition_penalty=0.0)), "penalty"),
+            (batch(steering=LogitsParams(end_tokens=[-1])), "an end token"),
+            (batch(scoring=PromptScoring([1, 2])), "scores rows that it lacks"),
+            (batch(scoring=PromptScoring([])), "scores rows that it lacks"),
+            (batch(scoring=PromptScoring([128])), "scored token"),
+            (batch(scoring=PromptScoring([-1])), "scored token"),
+            (batch(scoring=PromptScoring([1], 21)), "logprobs"),
+            (batch(scoring=PromptScoring([1], -1)), "logprobs"),
+            (batch(tokens=[1] * 257, scoring=PromptScoring([1] * 256)), "samples too much"),
         ]:
             link.send(frame)
             answer = await link.receive()
@@ -118,7 +126,7 @@ async def test_a_frame_of_another_epoch_is_dropped(worker):
 
 
 @settings(max_examples=2000)
-@given(mutations(encode(batch())))
+@given(mutations(encode(batch())) | mutations(encode(batch(scoring=PromptScoring([5], 2)))))
 def test_any_frame_is_refused_or_safe_to_run(data):
     try:
         frame = decode(data)

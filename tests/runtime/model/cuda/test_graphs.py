@@ -8,6 +8,7 @@ from cake_runtime.model.cuda.fast_paths import FastPath
 from cake_runtime.model.forward_batch import ForwardBatch
 from tests.runtime import tiny
 from tests.runtime.model.cuda.test_decoder import FUSED, fast, small_model
+from tests.runtime.scoring import assert_stages_score_as_transformers
 
 CPU = torch.device("cpu")
 
@@ -59,3 +60,13 @@ def test_padded_replays_equal_transformers(replays):
     wanted = tiny.reference_logits(model, [first, second])[[4, 5, 10, 7]]
     torch.testing.assert_close(torch.cat(logits), wanted, atol=5e-5, rtol=0)
     assert len(replays) == 2 * 3
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["gemma2", "granite"])
+def test_prompts_are_scored_as_by_transformers_with_and_without_a_graph(name, replays):
+    model = small_model(name)
+    stages = tiny.stages_of(model, fast({*FUSED, FastPath.GRAPHS}), ("0-1",))
+    # A batch of 6 tokens is too large for these graphs. The next has 4, and the last has 1.
+    assert_stages_score_as_transformers(model, stages, (6, 2), 6)
+    assert len(replays) == 2

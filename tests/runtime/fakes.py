@@ -185,10 +185,13 @@ class FakeTokenizer:
             )
         return self.encode(f"{suffix}|{prefix}")
 
+    def escape(self, value):
+        return value
+
     def raw_prompt(self, prompt, context):
         return list(prompt.encode() if isinstance(prompt, str) else prompt)
 
-    def prompt(self, messages, context, tools=(), variables=None, prefill=None):
+    def prompt(self, messages, context, tools=(), variables=None, **options):
         return list("".join(message["content"] for message in messages).encode())
 
 

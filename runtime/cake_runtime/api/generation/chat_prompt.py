@@ -1,39 +1,57 @@
 """Turns a chat request into prompt tokens and the output grammar of its replies."""
 
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from cake_runtime.api.bodies import parse_object
 from cake_runtime.api.errors import ApiError
+from cake_runtime.api.generation.prefill import after_prefill, with_prefill
 from cake_runtime.api.generation.reply_format import NO_PARAMETERS, native_call_format, reply_format
-from cake_runtime.api.generation.request import (
-    ChatMessage,
-    ChatRequest,
-    Function,
-)
+from cake_runtime.api.generation.request import ChatMessage, ChatRequest, Function
+from cake_runtime.api.text.chat_template import TemplateRefusal
+from cake_runtime.api.text.history import fit_history
 from cake_runtime.api.text.output_grammar import OutputGrammar
 from cake_runtime.api.text.reasoning_controls import EFFORT
-from cake_runtime.api.text.template_traits import TemplateTraits
+from cake_runtime.api.text.template_traits import STRICTEST, HistoryRules, TemplateTraits
 from cake_runtime.api.text.tokenizer import Tokenizer
-from cake_runtime.api.text.tools import (
-    Message,
-    with_calls_as_text,
-    with_instructions,
-)
+from cake_runtime.api.text.tool_schemas import inlined, plain
+from cake_runtime.api.text.tools import Message, Schema, with_instructions
 
 
 def prepare_chat(
     chat: ChatRequest, tokenizer: Tokenizer, context: int
 ) -> tuple[list[int], OutputGrammar]:
-    dialect = tokenizer.dialect
+    dialect, traits = tokenizer.dialect, tokenizer.traits
     native_format = native_call_format(chat, tokenizer)
     tools = [_tool_for_template(tool.function) for tool in chat.tools if chat.tool_choice != "none"]
-    messages = [_message_for_template(message) for message in chat.messages]
-    if not (native_format and dialect.writes_calls):
-        messages = with_calls_as_text(messages)
+    # The client's text is escaped first, so that the markup which is added below keeps its tokens.
+    messages = tokenizer.escape([_message_for_template(message) for message in chat.messages])
+    continues = False
+    if chat.continue_final_message:
+        messages, continues = with_prefill(messages, dialect.thinking)
     if tools and not native_format:
-        messages, tools = with_instructions(messages, tools), []
-    prompt = tokenizer.prompt(messages, context, tools, _variables(chat, tokenizer.traits))
-    return prompt, reply_format(chat, tokenizer, prompt)
+        messages, tools = _with_tools_described(messages, tokenizer.escape(tools), traits), []
+    rules = traits.with_tools if tools else traits.without_tools
+    if not (native_format and dialect.writes_calls):
+        rules = replace(rules, calls=None)
+    variables = traits.reasoning.variables(chat.think, chat.reasoning_effort)
+    variables |= _explicit_variables(chat, traits)
+    refusals = []
+    for history, listed in _forms(messages, tools, rules, traits):
+        try:
+            prompt = tokenizer.prompt(
+                history, context, listed, variables, escaped=True, continue_final_message=continues
+            )
+        except TemplateRefusal as refusal:
+            refusals.append(refusal)
+            continue
+        grammar = reply_format(chat, tokenizer, prompt)
+        if continues:
+            grammar = after_prefill(grammar, history[-1], dialect.thinking)
+        return prompt, grammar
+    raise refusals[0]
 
 
 def unused_settings(chat: ChatRequest, tokenizer: Tokenizer) -> list[str]:
@@ -48,11 +66,6 @@ def unused_settings(chat: ChatRequest, tokenizer: Tokenizer) -> list[str]:
     return unused + [f"chat_template_kwargs.{name}" for name in names]
 
 
-def _variables(chat: ChatRequest, traits: TemplateTraits) -> dict[str, Any]:
-    hints = traits.reasoning.variables(chat.think, chat.reasoning_effort)
-    return hints | _explicit_variables(chat, traits)
-
-
 def _explicit_variables(chat: ChatRequest, traits: TemplateTraits) -> dict[str, Any]:
     given = {k: v for k, v in chat.chat_template_kwargs.items() if k in traits.variables}
     if EFFORT in given and not traits.reasoning.accepts(given[EFFORT]):
@@ -61,7 +74,37 @@ def _explicit_variables(chat: ChatRequest, traits: TemplateTraits) -> dict[str, 
     return given
 
 
-def _tool_for_template(function: Function) -> dict[str, Any]:
+def _forms(
+    messages: list[Message], tools: list[Schema], rules: HistoryRules, traits: TemplateTraits
+) -> Iterator[tuple[list[Message], list[Schema]]]:
+    """The forms to offer the template. The later ones are for what its probe did not foresee."""
+    shown = tools if traits.whole_schemas else _with_schemas(tools, inlined)
+    for strictness in (rules, STRICTEST):
+        history = fit_history(messages, strictness)
+        yield history, shown
+        if tools:
+            yield history, _with_schemas(shown, plain)
+
+
+def _with_schemas(tools: list[Schema], change: Callable[[Schema], Schema]) -> list[Schema]:
+    functions = (tool["function"] for tool in tools)
+    changed = (function | {"parameters": change(function["parameters"])} for function in functions)
+    return [{"type": "function", "function": function} for function in changed]
+
+
+def _with_tools_described(
+    messages: list[Message], tools: list[Schema], traits: TemplateTraits
+) -> list[Message]:
+    role = messages[0]["role"]
+    # A template that lists tools may say in its default system message that there are none.
+    if role == "tool" or (traits.lists_tools and role != "system"):
+        opening = {"role": "system" if traits.lists_tools else "user", "content": ""}
+        described = with_instructions([opening], tools)[0]
+        return [opening | {"content": described["content"].rstrip()}, *messages]
+    return with_instructions(messages, tools)
+
+
+def _tool_for_template(function: Function) -> Schema:
     fields = {
         "name": function.name,
         "description": function.description or "",
@@ -74,7 +117,7 @@ def _message_for_template(message: ChatMessage) -> Message:
     parts = message.content or ""
     calls = [
         {
-            "id": call.id,
+            "id": call.id or "",
             "type": "function",
             "function": {
                 "name": call.function.name,
@@ -83,12 +126,9 @@ def _message_for_template(message: ChatMessage) -> Message:
         }
         for call in message.tool_calls or []
     ]
-    extras = {
-        "name": message.name,
-        "reasoning_content": message.reasoning_content,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
+    extras: Message = {"name": message.name, "tool_call_id": message.tool_call_id}
+    if message.role == "assistant":
+        extras |= {"reasoning_content": message.reasoning_content, "tool_calls": calls}
     return {
         "role": "system" if message.role == "developer" else message.role,
         "content": parts if isinstance(parts, str) else "\n".join(part.text for part in parts),
@@ -96,8 +136,9 @@ def _message_for_template(message: ChatMessage) -> Message:
 
 
 def _arguments(text: str) -> dict[str, Any]:
-    """Chat templates take the arguments as an object, but the API sends them as a JSON string."""
-    try:
-        return parse_object(text.encode() or b"{}")
-    except ApiError:
-        raise ApiError("the arguments of a tool call must be a JSON object", "messages") from None
+    """Chat templates take an object. Any other text, such as a call that was cut, is put in one."""
+    if text.strip() in ("", "null"):
+        return {}
+    with suppress(ApiError):
+        return parse_object(text.encode())
+    return {"invalid_arguments": text}

@@ -9,10 +9,12 @@ import jinja2
 import jinja2.meta
 
 from cake_runtime.api.errors import ApiError
+from cake_runtime.api.text.dialects import ReasoningFormat
 from cake_runtime.api.text.tools import Message, Schema
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*(?:end)?generation\s*-?%\}")
 """transformers' own extension of Jinja."""
+_CUT = "PrefillGoesHere"
 _GIVEN = {"self", "messages", "conversations", "raise_exception", "strftime_now"}
 
 
@@ -31,24 +33,65 @@ class ChatTemplate:
         names = frozenset().union(*map(_undeclared, sources.values()))
         self.variables = names - {*_GIVEN, *tokenizer.special_tokens_map, *arguments}
         """The variables that a request may set."""
+        self._no_tools: list[Schema] | None = None
+        if not self._renders_a_question():  # A template for tools may loop over them regardless.
+            self._no_tools = []
+            self._no_tools = [] if self._renders_a_question() else None
 
     def render(
         self,
         messages: Sequence[Message],
         tools: Sequence[Schema] = (),
         variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
     ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 list(messages),
-                tools=list(tools) or None,
-                add_generation_prompt=True,
+                tools=list(tools) or self._no_tools,
+                add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **(variables or {}),
             )
         except Exception as error:  # A template is a program, so it can raise anything.
             raise TemplateRefusal(str(error)) from None
         return text
+
+    def render_prefill(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Schema],
+        variables: Mapping[str, Any],
+        thinking: ReasoningFormat | None,
+    ) -> str:
+        """A prompt that ends with the last message's text, even if the template trims it."""
+        *earlier, last = messages
+        text, stand_in = last["content"], _CUT
+        if isinstance(text, list):
+            text, stand_in = text[-1]["text"], [*text[:-1], {"type": "text", "text": _CUT}]
+        if thinking and earlier and text.startswith(thinking.opener):
+            return _with_reasoning(self.render(earlier, tools, variables), text, thinking)
+        whole = self.render([*earlier, last | {"content": stand_in}], tools, variables, False)
+        start, found, _ = whole.rpartition(_CUT)
+        return (start if found else self.render(earlier, tools, variables)) + str(text)
+
+    def _renders_a_question(self) -> bool:
+        try:
+            self.render([{"role": "user", "content": "Hi"}])
+        except TemplateRefusal:
+            return False
+        return True
+
+
+def _with_reasoning(prompt: str, text: str, thinking: ReasoningFormat) -> str:
+    """Appends a text that opens the reasoning, which the prompt may have opened or closed too."""
+    opener, end = thinking.opener.rstrip(), prompt.rstrip()
+    if end.endswith(opener):
+        rest = text.removeprefix(opener)
+        return prompt + (rest if end == prompt else rest.lstrip("\n"))
+    if end.endswith(thinking.closer) and not thinking.answer:
+        prompt = end.removesuffix(thinking.closer).rstrip().removesuffix(opener)
+    return prompt + text
 
 
 def _undeclared(source: str) -> set[str]:

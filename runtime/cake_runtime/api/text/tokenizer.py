@@ -1,18 +1,18 @@
 """The parts of a model that the master loads: tokenizer, chat template and generation config."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 import tokenizers
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+from transformers.utils.chat_template_utils import encode_marked_chat
 
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.families import text_config
 from cake_runtime.api.errors import ApiError, ContextOverflow
 from cake_runtime.api.text.chat_template import ChatTemplate
+from cake_runtime.api.text.control_tokens import ControlTokens
 from cake_runtime.api.text.dialects import Dialect
 from cake_runtime.api.text.grammar import GrammarCompiler
 from cake_runtime.api.text.grammar_client import GrammarClient
@@ -22,8 +22,6 @@ from cake_runtime.api.text.template_probe import probe
 from cake_runtime.api.text.tokenizer_loader import GenerationConfig as GenerationConfig
 from cake_runtime.api.text.tokenizer_loader import load_tokenizer
 
-_THINKING = ("<think>", "</think>")
-"""Chat templates search earlier replies for these tags, so they must not be escaped."""
 _PIECE_CHARACTERS = 8192
 _TOKENS_PER_CUT = 8
 """More than the tokens that cutting a text in the middle of a word adds to its count."""
@@ -38,7 +36,7 @@ class Tokenizer:
         self._infill = InfillFormat.of(vocabulary)
         self.can_infill = self._infill is not None
         self.infill_end_tokens = frozenset(self._infill.ends.values() if self._infill else ())
-        self._control = _control_tokens(self._tokenizer, self._infill)
+        self._control = ControlTokens(self._tokenizer, self._infill.ends if self._infill else ())
         self._template = ChatTemplate(self._tokenizer)
         self.chat_template = self._template.source
         self.traits = probe(self._template)
@@ -84,16 +82,24 @@ class Tokenizer:
         """A compiler in this process, which a schema can crash. The API uses `grammars`."""
         return GrammarCompiler(*msgspec.structs.astuple(self._vocabulary()))
 
+    def escape(self, value: Any) -> Any:
+        """Marks the control tokens in a JSON value, so that `prompt` encodes them as plain text."""
+        return self._control.escape(value)
+
     def prompt(
         self,
         messages: Sequence[dict[str, Any]],
         context: int,
         tools: Sequence[dict[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        *,
+        escaped: bool = False,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """Renders and encodes a chat, and checks that the context leaves room for a reply.
 
-        Control tokens inside messages are encoded as plain text.
+        Control tokens inside messages are encoded as plain text. If the messages are `escaped`
+        already, only the marked ones are.
         """
         if not self.chat_template:
             raise ApiError(
@@ -103,12 +109,15 @@ class Tokenizer:
         variables = variables or {}
         for name in variables:
             self._check_variable(name)
-        given = [messages, tools, variables]
-        self._refuse_by_length(_text_length(given), context, "messages")
-        # Marks can protect control tokens in dict values, but not in keys.
-        if token := self._control.search("\n".join(set(_keys(given)))):
-            raise ApiError(f"a key holds the control token {token[0]}; rename it")
-        text = self._template.render(*mark_control_tokens(given, self._control))
+        self._refuse_by_length(_text_length([messages, tools, variables]), context, "messages")
+        if token := self._control.in_keys([tools, variables]):
+            raise ApiError(f"a key holds the control token {token}; rename it")
+        given = messages if escaped else self.escape(messages), *self.escape([tools, variables])
+        if continue_final_message:
+            text = self._template.render_prefill(*given, thinking=self.dialect.thinking)
+        else:
+            text = self._template.render(*given)
+        text = self._control.restore_marks(text)
         return self._checked(self._encode_marked(text, context, "messages"), context, "messages")
 
     def raw_prompt(self, prompt: str | list[int], context: int) -> list[int]:
@@ -128,7 +137,7 @@ class Tokenizer:
                 "unsupported_parameter",
             )
         self._refuse_by_length(len(prefix) + len(suffix), context, "prompt")
-        prefix, suffix = mark_control_tokens([prefix, suffix], self._control)
+        prefix, suffix = self.escape([prefix, suffix])
         before = self._encode_marked(prefix, context, "prompt")
         # SentencePiece puts a space before a text, which a suffix must not get.
         newline = self.encode("\n", add_special_tokens=False)
@@ -183,19 +192,6 @@ class Tokenizer:
             )
 
 
-def _control_tokens(tokenizer: Any, infill: InfillFormat | None) -> re.Pattern[str]:
-    """Matches the tokens that must stay plain text when a client writes them."""
-    template = str(tokenizer.chat_template)
-    tokens = [
-        token.content
-        for token in tokenizer.added_tokens_decoder.values()
-        if token.special
-        or (infill and token.content in infill.ends)
-        or (token.content.strip() and token.content in template and token.content not in _THINKING)
-    ]
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
 def _decoder(tokenizer: Any, markup: str) -> tokenizers.Tokenizer:
     """A copy of the tokenizer for decoding, since prompts are encoded on another thread.
 
@@ -220,12 +216,3 @@ def _text_length(value: Any) -> int:
     if isinstance(value, list):
         return sum(map(_text_length, value))
     return len(value) if isinstance(value, str) else 0
-
-
-def _keys(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _keys(item)

@@ -11,6 +11,7 @@ from cake_runtime.api.generation.prefill import after_prefill, with_prefill
 from cake_runtime.api.generation.reply_format import NO_PARAMETERS, native_call_format, reply_format
 from cake_runtime.api.generation.request import ChatMessage, ChatRequest, Function
 from cake_runtime.api.text.chat_template import TemplateRefusal
+from cake_runtime.api.text.control_tokens import Escaped
 from cake_runtime.api.text.history import fit_history
 from cake_runtime.api.text.output_grammar import OutputGrammar
 from cake_runtime.api.text.reasoning_controls import EFFORT
@@ -31,19 +32,18 @@ def prepare_chat(
     continues = False
     if chat.continue_final_message:
         messages, continues = with_prefill(messages, dialect.thinking)
-    if tools and not native_format:
+    if tools and (not native_format or traits.lists_tools is False):
         messages, tools = _with_tools_described(messages, tokenizer.escape(tools), traits), []
     rules = traits.with_tools if tools else traits.without_tools
     if not (native_format and dialect.writes_calls):
         rules = replace(rules, calls=None)
     variables = traits.reasoning.variables(chat.think, chat.reasoning_effort)
     variables |= _explicit_variables(chat, traits)
+    options = {"continue_final_message": True} if continues else {}
     refusals = []
     for history, listed in _forms(messages, tools, rules, traits):
         try:
-            prompt = tokenizer.prompt(
-                history, context, listed, variables, escaped=True, continue_final_message=continues
-            )
+            prompt = tokenizer.prompt(Escaped(history), context, listed, variables, **options)
         except TemplateRefusal as refusal:
             refusals.append(refusal)
             continue

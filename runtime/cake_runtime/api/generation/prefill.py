@@ -21,7 +21,9 @@ def with_prefill(
     if last["content"]:
         return messages, True
     if thinking and (reasoning := last.get("reasoning_content")):
-        return [*earlier, {"role": "assistant", "content": thinking.opener + reasoning}], True
+        gap = "\n" if thinking.opener[-1].isalpha() else ""  # Gemma's opener ends with a word.
+        text = f"{thinking.opener}{gap}{reasoning}"
+        return [*earlier, {"role": "assistant", "content": text}], True
     return earlier or [{"role": "user", "content": ""}], False
 
 
@@ -35,6 +37,8 @@ def after_prefill(
         if not closer:
             return replace(grammar, thinking=thinking, starts_in_reasoning=True)
         answer = answer.strip()
+        if thinking.answer and not answer:  # The marker of the answer is still to come.
+            return replace(grammar, thinking=thinking, starts_in_reasoning=False)
     tools = grammar.tool_config
     if answer and (grammar.schema is not None or (tools and tools.required)):
         raise ApiError(

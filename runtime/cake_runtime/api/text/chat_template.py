@@ -1,19 +1,14 @@
 """Renders a model's chat template to text."""
 
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
-import jinja2.meta
-
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.dialects import ReasoningFormat
+from cake_runtime.api.text.template_source import undeclared_variables, with_early_exits
 from cake_runtime.api.text.tools import Message, Schema
 
-_GENERATION_TAG = re.compile(r"\{%-?\s*(?:end)?generation\s*-?%\}")
-"""transformers' own extension of Jinja."""
 _CUT = "PrefillGoesHere"
 _GIVEN = {"self", "messages", "conversations", "raise_exception", "strftime_now"}
 
@@ -29,8 +24,9 @@ class ChatTemplate:
         given = tokenizer.chat_template or ""
         sources: dict[str, str] = given if isinstance(given, dict) else {"default": given}
         self.source = sources.get("default") or next(iter(sources.values()))
+        self._faster = {source: with_early_exits(source) for source in sources.values()}
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
-        names = frozenset().union(*map(_undeclared, sources.values()))
+        names = frozenset().union(*map(undeclared_variables, sources.values()))
         self.variables = names - {*_GIVEN, *tokenizer.special_tokens_map, *arguments}
         """The variables that a request may set."""
         self._no_tools: list[Schema] | None = None
@@ -45,10 +41,13 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
+        listed = list(tools) or self._no_tools
         try:
+            source = self._tokenizer.get_chat_template(tools=listed)
             text: str = self._tokenizer.apply_chat_template(
                 list(messages),
-                tools=list(tools) or self._no_tools,
+                tools=listed,
+                chat_template=self._faster[source],
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **(variables or {}),
@@ -92,12 +91,3 @@ def _with_reasoning(prompt: str, text: str, thinking: ReasoningFormat) -> str:
     if end.endswith(thinking.closer) and not thinking.answer:
         prompt = end.removesuffix(thinking.closer).rstrip().removesuffix(opener)
     return prompt + text
-
-
-def _undeclared(source: str) -> set[str]:
-    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
-    try:
-        tree = environment.parse(_GENERATION_TAG.sub("", source))
-        return jinja2.meta.find_undeclared_variables(tree)
-    except jinja2.TemplateError:  # Rendering reports it.
-        return set()

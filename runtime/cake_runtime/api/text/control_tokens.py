@@ -13,6 +13,10 @@ _THINKING = ("<think>", "</think>")
 """Chat templates search earlier replies for these tags, so they must not be escaped."""
 
 
+class Escaped(list[dict[str, Any]]):
+    """Messages whose client's text is marked already. Any other control token in them is meant."""
+
+
 class ControlTokens:
     def __init__(self, tokenizer: Any, more: Collection[str] = ()) -> None:
         template = str(tokenizer.chat_template)

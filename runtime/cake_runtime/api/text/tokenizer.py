@@ -12,7 +12,7 @@ from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.families import text_config
 from cake_runtime.api.errors import ApiError, ContextOverflow
 from cake_runtime.api.text.chat_template import ChatTemplate
-from cake_runtime.api.text.control_tokens import ControlTokens
+from cake_runtime.api.text.control_tokens import ControlTokens, Escaped
 from cake_runtime.api.text.dialects import Dialect
 from cake_runtime.api.text.grammar import GrammarCompiler
 from cake_runtime.api.text.grammar_client import GrammarClient
@@ -92,14 +92,11 @@ class Tokenizer:
         context: int,
         tools: Sequence[dict[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
-        *,
-        escaped: bool = False,
         continue_final_message: bool = False,
     ) -> list[int]:
         """Renders and encodes a chat, and checks that the context leaves room for a reply.
 
-        Control tokens inside messages are encoded as plain text. If the messages are `escaped`
-        already, only the marked ones are.
+        Control tokens inside messages are encoded as plain text.
         """
         if not self.chat_template:
             raise ApiError(
@@ -112,7 +109,8 @@ class Tokenizer:
         self._refuse_by_length(_text_length([messages, tools, variables]), context, "messages")
         if token := self._control.in_keys([tools, variables]):
             raise ApiError(f"a key holds the control token {token}; rename it")
-        given = messages if escaped else self.escape(messages), *self.escape([tools, variables])
+        marked = messages if isinstance(messages, Escaped) else self.escape(messages)
+        given = marked, *self.escape([tools, variables])
         if continue_final_message:
             text = self._template.render_prefill(*given, thinking=self.dialect.thinking)
         else:
@@ -139,12 +137,13 @@ class Tokenizer:
         self._refuse_by_length(len(prefix) + len(suffix), context, "prompt")
         prefix, suffix = self.escape([prefix, suffix])
         before = self._encode_marked(prefix, context, "prompt")
-        # SentencePiece puts a space before a text, which a suffix must not get.
+        after = self._encode_marked(suffix, context, "prompt")
         newline = self.encode("\n", add_special_tokens=False)
-        if len(newline) > 1:
-            after = self._encode_marked(f"\n{suffix}", context, "prompt")[len(newline) :]
-        else:
-            after = self._encode_marked(suffix, context, "prompt")
+        if (
+            len(newline) > 1
+        ):  # SentencePiece puts a space before a text, which a suffix must not get.
+            longer = self._encode_marked(f"\n{suffix}", context, "prompt")
+            after = longer[len(newline) :] if longer[: len(newline)] == newline else after
         framed = self.encode("\n")
         start = framed[: framed.index(newline[0])] if newline else []
         return self._checked(start + self._infill.prompt(before, after), context, "prompt")

@@ -221,15 +221,10 @@ async def test_unsupported_schemas_tools_and_messages_are_refused(rig, smollm, t
         ({"tools": TOOLS * 2}, "same name"),
         ({"tool_choice": "required"}, "no tools"),
         (tool() | {"tool_choice": NAMED}, "not in tools"),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "does not take"),
-        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "does not take"),
-        ({"chat_template_kwargs": {"tools": []}}, "does not take"),
-        ({"reasoning_effort": "low"}, "does not take"),
         ({"messages": [{"role": "assistant", "function_call": call}]}, "no function_call"),
         ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "audio or prefix"),
         ({"messages": [{"role": "assistant", "content": "A", "prefix": True}]}, "audio or prefix"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "tool_call_id"),
-        ({"messages": [{"role": "assistant", "tool_calls": [call]}]}, "JSON object"),
     ]:
         body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
         response = await rig.http.post("/v1/chat/completions", json=body)

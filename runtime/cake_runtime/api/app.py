@@ -1,6 +1,5 @@
 """Builds the master's aiohttp application: its routes and its middleware."""
 
-import time
 from collections.abc import Sequence
 
 import msgspec
@@ -8,13 +7,18 @@ from aiohttp import web
 
 from cake_planner.errors import CakeError
 from cake_runtime.api import page
+from cake_runtime.api.anthropic import routes as anthropic
 from cake_runtime.api.auth import TOPOLOGY_PATH, auth_middleware
 from cake_runtime.api.cors import allow_origins
-from cake_runtime.api.errors import openai_errors
+from cake_runtime.api.errors import error_middleware
 from cake_runtime.api.generation.defaults import RequestDefaults
+from cake_runtime.api.generation.service import GenerationService
 from cake_runtime.api.keep_alive import limit_keep_alive
 from cake_runtime.api.key_file import ApiKeyFile
-from cake_runtime.api.openai.completions import CompletionHandlers
+from cake_runtime.api.ollama import routes as ollama
+from cake_runtime.api.openai import routes as openai
+from cake_runtime.api.openai import tokenize
+from cake_runtime.api.responses import routes as responses
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.api.topology import describe_topology
 from cake_runtime.master.engine import Engine
@@ -23,6 +27,8 @@ from cake_runtime.telemetry.instruments import metrics_route
 from cake_runtime.telemetry.master import register_pipeline_metrics
 from cake_telemetry.sdk import Telemetry
 from cake_telemetry.settings import TelemetrySettings
+
+_PROTOCOLS = (openai, responses, anthropic, ollama, tokenize)
 
 
 def api_app(
@@ -39,21 +45,6 @@ def api_app(
 ) -> web.Application:
     telemetry = telemetry or Telemetry("cake-master", TelemetrySettings.of({}))
     register_pipeline_metrics(telemetry.meter, pipeline)
-    model = {
-        "id": pipeline.status().model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "cake",
-    }
-
-    def described() -> dict[str, object]:
-        return model | {"max_model_len": pipeline.status().context}
-
-    async def models(_: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [described()]})
-
-    async def one_model(_: web.Request) -> web.Response:
-        return web.json_response(described())  # As in a chat request, any name is accepted.
 
     async def health(_: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
@@ -69,17 +60,14 @@ def api_app(
     async def topology(_: web.Request) -> web.Response:
         return web.json_response(describe_topology(pipeline.status(), pipeline.serving_config))
 
-    completions = CompletionHandlers(pipeline, engine, tokenizer, defaults, telemetry)
-    app = web.Application(middlewares=[openai_errors, auth_middleware(key, ui_auth, key_file)])
+    service = GenerationService(pipeline, engine, tokenizer, defaults, telemetry, strict)
+    errors = error_middleware(anthropic.ERROR_BODIES | ollama.ERROR_BODIES)
+    app = web.Application(middlewares=[errors, auth_middleware(key, ui_auth, key_file)])
     limit_keep_alive(app, lambda: pipeline.draining)
     allow_origins(app, cors_origins)
     app.add_routes(
         [
-            web.post("/v1/chat/completions", completions.complete),
-            web.post("/v1/completions", completions.complete_text),
-            web.get("/v1/models", models),
-            web.get("/v1/models/{model:.+}", one_model),
-            web.post("/api/v1/chat/completions", completions.complete),
+            *(route for protocol in _PROTOCOLS for route in protocol.routes(service)),
             web.get(TOPOLOGY_PATH, topology),
             web.get("/health", health),
             web.get("/ready", ready),

@@ -1,12 +1,16 @@
-"""API errors, and the middleware that returns every error in OpenAI's JSON format."""
+"""API errors, and the middleware that logs each one and returns it in its protocol's format."""
 
+import itertools
 import logging
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
 from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from cake_planner.errors import CakeError
+from cake_runtime.throttled_log import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +23,8 @@ _BY_REASON = {
 }
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _CHALLENGES = {"invalid_login": 'Basic realm="Cake", charset="UTF-8"'}
+_POLLED_PATHS = {"/ready", "/favicon.ico"}
+_LOG_PERIOD_SECONDS = 60.0
 
 
 class ApiError(Exception):
@@ -63,38 +69,67 @@ class ContextOverflow(ApiError):
         self.tokens, self.context = tokens, context
 
 
-@web.middleware
-async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+ErrorBody = Callable[[ApiError], dict[str, Any]]
+
+
+def error_middleware(bodies: Mapping[str, ErrorBody]) -> Middleware:
+    """A path gets the format of the first of `bodies` that it starts with, or else OpenAI's."""
+    refusals, numbers = ThrottledLog(log, _LOG_PERIOD_SECONDS), itertools.count(1)
+
+    @web.middleware
+    async def errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except Exception as cause:
+            error = _as_api_error(request, cause)
+            headers = _headers(error, cause)
+        if request.path not in _POLLED_PATHS:
+            # The message may quote the request's text, so the log gets only the error's kind.
+            kind = ", ".join(repr(name[:64]) for name in (error.code, error.param) if name)
+            refusals.warning(
+                f"refusal {next(numbers)}: {request.method[:16]} {request.path[:64]!r} from "
+                f"{request.remote} got {error.status} ({kind or HTTPStatus(error.status).phrase})"
+            )
+        formats = (body for path, body in bodies.items() if request.path.startswith(path))
+        body = next(formats, ApiError.body)(error)
+        return web.json_response(body, status=error.status, headers=headers)
+
+    return errors
+
+
+def _as_api_error(request: web.Request, error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case CakeError():
+            return ApiError.of(error)
+        case web.HTTPException():
+            return ApiError(_explain(request, error), status=error.status)
+        case web.RequestPayloadError():
+            return ApiError("the body does not match its Content-Encoding or its length")
+        case ConnectionError():
+            return ApiError("the connection was lost")
+    log.error("%s %r failed", request.method, request.path, exc_info=error)
+    return ApiError("the server failed; its log has the details", status=500)
+
+
+def _headers(error: ApiError, cause: Exception) -> dict[str, str]:
     headers = {}
-    try:
-        return await handler(request)
-    except ApiError as error:
-        api_error = error
-    except CakeError as error:
-        api_error = ApiError.of(error)
-    except web.HTTPException as error:
-        api_error = ApiError(_explain(request, error), status=error.status)
-        headers = {name: error.headers[name] for name in ["Allow"] if name in error.headers}
-    except web.RequestPayloadError:
-        api_error = ApiError("the body does not match its Content-Encoding or its length")
-    except ConnectionError:
-        api_error = ApiError("the connection was lost")
-    except Exception:
-        log.exception("%s %r failed", request.method, request.path)
-        api_error = ApiError("the server failed; its log has the details", status=500)
-    if api_error.status in (429, 503):
+    if isinstance(cause, web.HTTPException) and "Allow" in cause.headers:
+        headers["Allow"] = cause.headers["Allow"]
+    if error.status in (429, 503):
         headers["Retry-After"] = "2"
-    if api_error.code == "request_crashed_stage":
-        headers["X-Should-Retry"] = "false"  # OpenAI's clients obey this.
-    if api_error.status == 401:
-        headers["WWW-Authenticate"] = _CHALLENGES.get(api_error.code or "", "Bearer")
-    return web.json_response(api_error.body(), status=api_error.status, headers=headers)
+    if error.code == "request_crashed_stage":
+        headers["X-Should-Retry"] = "false"  # OpenAI's and Anthropic's clients obey this.
+    if error.status == 401:
+        headers["WWW-Authenticate"] = _CHALLENGES.get(error.code or "", "Bearer")
+    return headers
 
 
 def _explain(request: web.Request, error: web.HTTPException) -> str:
     match error:
         case web.HTTPNotFound():
-            paths = sorted(resource.canonical for resource in request.app.router.resources())
+            paths = sorted({resource.canonical for resource in request.app.router.resources()})
             return f"there is no such route; these exist: {', '.join(paths)}"
         case web.HTTPMethodNotAllowed():
             return f"this route takes {' or '.join(sorted(error.allowed_methods))}"

@@ -1,7 +1,7 @@
 """Sends a JSON response of any size, in little memory and without stalling the event loop."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -10,9 +10,12 @@ from aiohttp import web
 _PIECE_BYTES = 128 << 10
 
 
-async def send_json(http: web.Request, value: Any) -> web.StreamResponse:
+async def send_json(
+    http: web.Request, value: Any, headers: Mapping[str, str] | None = None
+) -> web.StreamResponse:
     """Iterators in `value` become arrays, and are read only as fast as the client reads."""
-    response, buffer = web.StreamResponse(headers={"Content-Type": "application/json"}), bytearray()
+    response, buffer = web.StreamResponse(headers=headers), bytearray()
+    response.content_type = "application/json"
     for fragment in _fragments(value):
         buffer += fragment
         if len(buffer) >= _PIECE_BYTES:
@@ -21,7 +24,7 @@ async def send_json(http: web.Request, value: Any) -> web.StreamResponse:
             buffer.clear()
             await asyncio.sleep(0)
     if not response.prepared:
-        return web.json_response(body=bytes(buffer))
+        return web.json_response(body=bytes(buffer), headers=headers)
     await response.write_eof(bytes(buffer))
     return response
 

@@ -1,41 +1,59 @@
-"""Streams server-sent events (SSE), and merges several replies into one stream."""
+"""Sends a stream, frames server-sent events (SSE), and merges several replies into one stream."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import msgspec
 from aiohttp import web
 
 KEEP_ALIVE_SECONDS = 10.0
 """Proxies and clients drop an idle stream, and a failover can produce no tokens for minutes."""
+EVENT_STREAM = "text/event-stream"
+COMMENT = b": keep-alive\n\n"
 
-_HEADERS = {
-    "Content-Type": "text/event-stream",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _T = TypeVar("_T")
 
 
-async def send_events(http: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:
-    response = web.StreamResponse(headers=_HEADERS)
+def data_event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
+
+
+def typed_event(event: Mapping[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (event["type"].encode(), data_event(msgspec.json.encode(event)))
+
+
+async def send_stream(
+    http: web.Request,
+    frames: AsyncIterator[bytes],
+    headers: Mapping[str, str],
+    keep_alive: Callable[[], bytes],
+) -> web.StreamResponse:
+    """Writes the frames, and the result of `keep_alive` after each period without one."""
+    response = web.StreamResponse(headers={**_HEADERS, **headers})
     await response.prepare(http)
-    keep_alive_task = asyncio.create_task(_keep_alive(response))
+    silent = True
+
+    async def fill_silences() -> None:
+        nonlocal silent
+        with suppress(ConnectionError):
+            while True:
+                silent = True
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if silent:
+                    await response.write(keep_alive())
+
+    filler = asyncio.create_task(fill_silences())
     try:
         with suppress(ConnectionError):
-            async for event in events:
-                await response.write(b"data: %b\n\n" % event)
+            async for frame in frames:
+                silent = False
+                await response.write(frame)
     finally:
-        keep_alive_task.cancel()
+        filler.cancel()
     return response
-
-
-async def _keep_alive(response: web.StreamResponse) -> None:
-    with suppress(ConnectionError):
-        while True:
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            await response.write(b": keep-alive\n\n")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import msgspec
 from cake_planner.errors import CakeError
 
 SILENCE_SECONDS = 60.0
-"""The read timeout. A healthy master sends a keep-alive at least every ten seconds."""
+"""The read timeout. A healthy master sends a keep-alive at least every twenty seconds."""
 MAX_LINE_BYTES = 1 << 20
 
 _CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}

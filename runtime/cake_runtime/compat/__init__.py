@@ -6,7 +6,7 @@ RENAMES = Renames(
     "cake_runtime",
     modules={
         "admission": "connection_limiter",
-        "api.chat": "api.openai.completions",
+        "api.chat": "api.generation.service",
         "api.choices": "api.openai.choices",
         "api.conversation": "api.generation.chat_prompt",
         "api.defaults": "api.generation.defaults",
@@ -60,11 +60,15 @@ RENAMES = Renames(
     names={
         "admission": {"Admission": "ConnectionLimiter"},
         "api.bodies": {"Bodies": "BodyReader"},
-        "api.chat": {"Chat": "CompletionHandlers"},
+        "api.chat": {
+            "Chat": "compat.api:CompletionHandlers",
+            "sampling_of": "api.generation.sampling:sampling_of",
+        },
         "api.choices": {"Spelling": "TokenBytes"},
         "api.conversation": {"prepare": "prepare_chat"},
         "api.defaults": {"Defaults": "RequestDefaults"},
         "api.dialects": {"Thinking": "ReasoningFormat", "CallFormat": "ToolCallFormat"},
+        "api.errors": {"openai_errors": "compat.api:openai_errors"},
         "api.grammar": {
             "Allowance": "GrammarBudget",
             "Matcher": "GrammarMatcher",
@@ -75,7 +79,12 @@ RENAMES = Renames(
         "api.outline": {"Outline": "OutputGrammar", "lark": "to_lark"},
         "api.reader": {"Reader": "OutputParser", "Part": "OutputPart", "Kind": "PartKind"},
         "api.reply": {"Update": "ReplyUpdate"},
-        "api.request": {"Parameters": "CommonParameters"},
+        "api.request": {
+            "Parameters": "CommonParameters",
+            "parse_chat": "compat.api:parse_chat",
+            "parse_completion": "compat.api:parse_completion",
+        },
+        "api.streams": {"send_events": "compat.api:send_events"},
         "api.text": {
             "StopFilter": "api.text.detokenizer:StopStringFilter",
             "Detokenizer": "api.text.detokenizer:Detokenizer",
@@ -263,8 +272,7 @@ RENAMES = Renames(
         "api.generation.chat_prompt:prepare_chat": {"language": "tokenizer"},
         "api.openai.choices:ChatChoice.__init__": {"spelling": "token_bytes"},
         "api.openai.choices:TextChoice.__init__": {"spelling": "token_bytes"},
-        "api.openai.completions:CompletionHandlers.__init__": {"language": "tokenizer"},
-        "api.openai.completions:sampling_of": {"asked": "params"},
+        "api.generation.sampling:sampling_of": {"asked": "params"},
         "api.generation.defaults:RequestDefaults.fill": {"asked": "params"},
         "api.generation.http_span:HttpSpan.follow": {"asked": "params"},
         "api.generation.transcript:transcript": {"asked": "params"},

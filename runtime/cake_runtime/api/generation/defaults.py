@@ -63,6 +63,8 @@ class RequestDefaults:
     def fill(self, params: _P) -> _P:
         """Returns the request with these defaults in place of the parameters that it omits."""
         missing = {name: v for name, v in self.parameters.items() if getattr(params, name) is None}
+        if params.repeat_last_n is None:
+            missing["repeat_last_n"] = self.repeat_last_n
         if params.max_completion_tokens:
             missing.pop("max_tokens", None)
         if (

@@ -1,42 +1,33 @@
-"""The schemas and validation of OpenAI requests.
+"""The internal request, into which every protocol is translated.
 
-Unsupported parameters are rejected, not ignored.
+It has the shape of OpenAI's chat and text completions, because chat templates take that shape too.
 """
 
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from cake_runtime.api.bodies import parse_object
 from cake_runtime.api.errors import ApiError
 from cake_runtime.batch import MAX_TOP_LOGPROBS
 
 MAX_MESSAGES = 4096
-MAX_CHOICES = 16
-MAX_TOOLS = 128
+MAX_CHOICES = 128
+MAX_TOOLS = 1024
+MAX_STOPS = 64
 MAX_BIASES = 1024
+NO_LIMIT = 2**31 - 1
+"""A `max_tokens` that lets a reply run to the end of the context, whatever the default is."""
 
 _Count = Annotated[int, Meta(ge=1)]
+_Length = Annotated[int, Meta(ge=0, lt=2**31)]
 _Probability = Annotated[float, Meta(ge=0, le=1)]
-_Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+_Stop = Annotated[str, Meta(max_length=256)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Top = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
 _TokenId = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")]
 _Biases = dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]]
-
-_WITHOUT_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
-"""These parameters are accepted because they do not affect the reply."""
-_NEUTRAL: dict[str, list[Any]] = {
-    "best_of": [1],
-    "suffix": [""],
-    "modalities": [["text"]],
-    "service_tier": ["auto", "default"],
-    "store": [False],
-}
-"""Unsupported parameters that many clients send anyway, with the no-op values that are accepted."""
 
 
 class TextPart(msgspec.Struct):
@@ -45,7 +36,9 @@ class TextPart(msgspec.Struct):
 
 
 class CalledFunction(msgspec.Struct):
-    name: _Name
+    """What a model wrote in an earlier turn, so neither field need be valid."""
+
+    name: str
     arguments: str
 
 
@@ -67,12 +60,10 @@ class ChatMessage(msgspec.Struct):
     prefix: Any = None
 
     def __post_init__(self) -> None:
-        if self.function_call or self.audio or self.prefix:
-            raise ValueError("a message takes no function_call, audio or prefix here")
-        if self.role != "assistant" and (self.content is None or self.tool_calls):
-            raise ValueError(f"a {self.role} message needs content, and takes no tool_calls")
-        if self.role == "tool" and not self.tool_call_id:
-            raise ValueError("a tool message needs a tool_call_id")
+        if self.audio:
+            raise ValueError("this model reads only text, so leave out the audio")
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError(f"a {self.role} message takes no tool_calls")
 
 
 class Function(msgspec.Struct):
@@ -99,7 +90,7 @@ class JsonSchema(msgspec.Struct):
     schema: dict[str, Any]
 
 
-class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
+class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -114,18 +105,40 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     """As in vLLM, every chunk carries the usage so far. The web UI computes tokens/s from it."""
     include_obfuscation: bool | None = None
 
-    def __post_init__(self) -> None:
-        if self.include_obfuscation:
-            raise ValueError("this server does not honour include_obfuscation; leave it out")
+
+class SamplingParameters(msgspec.Struct, kw_only=True):
+    """The parameters that have the same name in every protocol, or that none has a name for."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: _Probability | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    min_p: _Probability | None = None
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[_Length], Meta(max_length=MAX_STOPS)] = []
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    """How many of the latest tokens the repetition penalty covers. -1 means all."""
+    ignore_eos: bool = False
+    min_tokens: _Length = 0
+
+    @property
+    def stops(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+    def sampling_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SamplingParameters.__struct_fields__}
 
 
-class CommonParameters(msgspec.Struct, kw_only=True):
+class CommonParameters(SamplingParameters, kw_only=True):
     """The parameters that chat and text completions share."""
 
     model: str = ""
@@ -134,21 +147,13 @@ class CommonParameters(msgspec.Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: _Probability | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
-    min_p: _Probability | None = None
-    seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=4)] = []
-    frequency_penalty: _Penalty = 0.0
-    presence_penalty: _Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: Annotated[_Biases, Meta(max_length=MAX_BIASES)] = {}
     response_format: ResponseFormat | None = None
 
     @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+    def token_limit(self) -> int:
+        limits = (self.max_tokens, self.max_completion_tokens, NO_LIMIT)
+        return min(limit for limit in limits if limit is not None)
 
     @property
     def schema(self) -> dict[str, Any] | None:
@@ -178,11 +183,14 @@ class CompletionRequest(CommonParameters, kw_only=True):
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     logprobs: _Top | None = None
     echo: bool = False
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    """With 0, the response holds only the prompt's `echo`."""
+    suffix: str = ""
+    """The text after the reply, which then fills in the middle."""
 
     def __post_init__(self) -> None:
-        if self.echo and self.logprobs is not None:
-            message = "this server gives no logprobs for a prompt; leave out echo or logprobs"
-            raise ApiError(message, "echo", "unsupported_parameter")
+        if self.suffix and (self.echo or not all(isinstance(p, str) for p in self.prompts)):
+            raise ApiError("suffix needs a prompt that is text, and no echo", "suffix")
         if len(self.prompts) * self.n > MAX_CHOICES:
             raise ApiError(f"prompts times n is over the limit of {MAX_CHOICES}", "prompt")
 
@@ -195,31 +203,3 @@ class CompletionRequest(CommonParameters, kw_only=True):
         if tokens and several:
             raise ApiError("the prompt is a list of tokens or of prompts, not of both", "prompt")
         return several or [tokens]
-
-
-_P = TypeVar("_P", bound=CommonParameters)
-
-
-def parse_chat(body: bytes | bytearray) -> ChatRequest:
-    return _parse(body, ChatRequest)
-
-
-def parse_completion(body: bytes | bytearray) -> CompletionRequest:
-    return _parse(body, CompletionRequest)
-
-
-def _parse(body: bytes | bytearray, request_type: type[_P]) -> _P:
-    given = {name: value for name, value in parse_object(body).items() if value is not None}
-    for name in sorted(given.keys() - {*request_type.__struct_fields__, *_WITHOUT_EFFECT}):
-        if given[name] not in _NEUTRAL.get(name, []):
-            raise ApiError(
-                f"this server does not honour {name[:64]!r}; leave it out. It takes "
-                f"{', '.join(request_type.__struct_fields__)}",
-                name[:64],
-                "unsupported_parameter",
-            )
-    try:
-        return msgspec.convert(given, request_type)
-    except msgspec.ValidationError as error:
-        field = re.search(r"(?:`\$\.|required field `)([^`]+)`$", str(error))
-        raise ApiError(str(error).replace("`$.", "`")[-300:], field and field[1]) from None

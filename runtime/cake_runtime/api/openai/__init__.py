@@ -1,1 +1,1 @@
-"""The OpenAI protocol: /v1/chat/completions and /v1/completions."""
+"""OpenAI's chat and text completions, and its list of models."""

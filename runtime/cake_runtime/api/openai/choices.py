@@ -2,20 +2,19 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
-from operator import attrgetter
 from typing import Any, Protocol
 
-from cake_runtime.api.generation.reply import ReplyUpdate
+from cake_runtime.api.generation.leniency import Json
+from cake_runtime.api.generation.logprobs import TokenBytes, logprobs_entry, token_text
+from cake_runtime.api.generation.output_blocks import joined
+from cake_runtime.api.generation.reply import UNSCORED, ReplyUpdate
 from cake_runtime.api.text.output_parser import OutputPart
 
-Json = dict[str, Any]
-TokenBytes = Callable[[int], bytes]
 Collect = Callable[[Iterator[Any]], Iterable[Any]]
 """Builds the arrays of logprobs: `list` does it at once, and `iter` leaves it to the encoder."""
 
 _CALL_ID_LENGTH = 9
-"""Mistral's chat templates reject tool call ids of any other length."""
+"""Mistral's servers reject any other length, and a client may take its history there."""
 
 
 class Choice(Protocol):
@@ -60,7 +59,7 @@ class ChatChoice:
 
     def _delta(self, parts: Sequence[OutputPart]) -> Json:
         delta: Json = {}
-        for kind, text in _joined(parts):
+        for kind, text in joined(parts):
             if kind == "name":
                 call = {
                     "index": self._calls,
@@ -81,23 +80,26 @@ class ChatChoice:
         if not (token_bytes := self._token_bytes):
             return None
 
-        def entry(token: int, logprob: float) -> Json:
-            data = token_bytes(token)
-            return {"token": _token_text(data), "logprob": logprob, "bytes": list(data)}
-
-        content = collect(
-            entry(token, score.logprob)
-            | {"top_logprobs": [entry(*alternative) for alternative in score.top]}
-            for token, score in update.scores
-        )
+        content = collect(logprobs_entry(*scored, token_bytes) for scored in update.scores)
         return {"content": content, "refusal": None}
 
 
 class TextChoice:
-    def __init__(self, index: int, token_bytes: TokenBytes | None, prompt: str, echo: bool) -> None:
+    def __init__(
+        self,
+        index: int,
+        token_bytes: TokenBytes | None,
+        prompt: str,
+        echo: bool,
+        prompt_tokens: int = 0,
+    ) -> None:
+        """The first `prompt_tokens` scores that the choice is given are those of the prompt."""
         self._index, self._token_bytes = index, token_bytes
         self._unsent = prompt if echo else ""
         self._offset = len(prompt)
+        self._prompt_tokens = prompt_tokens
+        self._prompt = prompt.encode() if prompt_tokens else b""
+        self._prompt_bytes_read = self._prompt_offset = 0
 
     def opening(self) -> None:
         return None
@@ -117,32 +119,34 @@ class TextChoice:
     def _logprobs(self, update: ReplyUpdate, collect: Collect) -> Json | None:
         if not (token_bytes := self._token_bytes):
             return None
-        offsets = []
-        for token, _ in update.scores:
-            offsets.append(self._offset)
-            # Counts characters: every byte that is not a UTF-8 continuation byte starts one.
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in token_bytes(token))
         return {
-            "tokens": collect(_token_text(token_bytes(token)) for token, _ in update.scores),
-            "token_logprobs": [score.logprob for _, score in update.scores],
+            "tokens": collect(token_text(token_bytes(token)) for token, _ in update.scores),
+            "token_logprobs": [None if s is UNSCORED else s.logprob for _, s in update.scores],
             "top_logprobs": collect(
-                {
-                    _token_text(token_bytes(t)): logprob
+                None
+                if score is UNSCORED
+                else {
+                    token_text(token_bytes(t)): logprob
                     for t, logprob in [*score.top, (token, score.logprob)]
                 }
                 for token, score in update.scores
             ),
-            "text_offset": offsets,
+            "text_offset": [self._offset_of(token_bytes(token)) for token, _ in update.scores],
         }
 
+    def _offset_of(self, token: bytes) -> int:
+        if not self._prompt_tokens:
+            self._offset += _characters(token)
+            return self._offset - _characters(token)
+        self._prompt_tokens -= 1
+        # The prompt's text lacks what the tokenizer added: a BOS token, or a first space.
+        spellings = (token, token.lstrip(), b"")
+        spelt = next(s for s in spellings if self._prompt.startswith(s, self._prompt_bytes_read))
+        self._prompt_bytes_read += len(spelt)
+        self._prompt_offset += _characters(spelt)
+        return self._prompt_offset - _characters(spelt)
 
-def _joined(parts: Sequence[OutputPart]) -> Iterator[OutputPart]:
-    """Joins each run of text. Adding its pieces one by one would take quadratic time."""
-    for kind, run in groupby(parts, attrgetter("kind")):
-        texts = [part.text for part in run]
-        for text in texts if kind == "name" else ["".join(texts)]:
-            yield OutputPart(kind, text)
 
-
-def _token_text(token: bytes) -> str:
-    return token.decode(errors="backslashreplace")
+def _characters(data: bytes) -> int:
+    """Every byte that is not a UTF-8 continuation byte starts a character."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)

@@ -39,6 +39,7 @@ class StopStringFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
+        self.matched: str | None = None
         self._stops = stops
         self._held = ""
 
@@ -46,9 +47,10 @@ class StopStringFilter:
         if not self._stops:
             return piece
         text = self._held + piece
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            end, self.matched = min(found)
             self.stopped, self._held = True, ""
-            return text[: min(found)]
+            return text[:end]
         safe = next(
             cut
             for cut in range(len(text) + 1)

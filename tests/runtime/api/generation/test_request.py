@@ -1,7 +1,9 @@
 from hypothesis import given, settings
 
+from cake_runtime.api.bodies import parse_object
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.generation.request import ChatRequest, parse_chat
+from cake_runtime.api.generation.request import ChatRequest
+from cake_runtime.api.openai.request import translate_chat
 from tests.runtime.fuzz import mutations
 
 CHAT = (
@@ -14,6 +16,6 @@ CHAT = (
 @given(mutations(CHAT))
 def test_a_fuzzed_body_parses_or_gets_400(body):
     try:
-        assert isinstance(parse_chat(body), ChatRequest)
+        assert isinstance(translate_chat(parse_object(body)).params, ChatRequest)
     except ApiError as error:
         assert error.status == 400

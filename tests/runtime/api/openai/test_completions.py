@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from cake_runtime.api.bodies import MAX_BODY_BYTES
-from cake_runtime.api.generation.request import parse_chat
-from cake_runtime.api.openai.completions import sampling_of
+from cake_runtime.api.generation.request import CommonParameters
+from cake_runtime.api.generation.sampling import sampling_of
 from cake_runtime.api.text.tokenizer import GenerationConfig
 from tests.runtime.fakes import FakeTokenizer, expected_text
 
@@ -163,7 +163,7 @@ async def test_a_request_before_the_pipeline_is_ready_gets_503_with_retry_after(
 
 def test_sampling_values_come_from_the_request_then_the_model_then_the_defaults():
     model = GenerationConfig(temperature=0.6, top_p=0.9)
-    sampling = sampling_of(parse_chat(body(top_p=0.5, seed=-1)), model)
+    sampling = sampling_of(CommonParameters(top_p=0.5, seed=-1), model)
     assert (sampling.temperature, sampling.top_p, sampling.top_k) == (0.6, 0.5, 0)
     assert sampling.seed == 2**63 - 1
-    assert sampling_of(parse_chat(body(temperature=0)), model) is None
+    assert sampling_of(CommonParameters(temperature=0), model) is None

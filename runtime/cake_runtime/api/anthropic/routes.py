@@ -1,0 +1,20 @@
+"""The routes of Anthropic's Messages API."""
+
+from aiohttp import web
+
+from cake_runtime.api.anthropic.request import translate
+from cake_runtime.api.anthropic.writer import error_body
+from cake_runtime.api.generation.leniency import Json
+from cake_runtime.api.generation.service import GenerationService
+
+ERROR_BODIES = {"/v1/messages": error_body}
+
+
+def routes(service: GenerationService) -> list[web.RouteDef]:
+    def count_tokens(given: Json, ignored: list[str]) -> Json:
+        return {"input_tokens": len(service.prompt_tokens(translate(given), ignored))}
+
+    return [
+        web.post("/v1/messages", service.generating(translate)),
+        web.post("/v1/messages/count_tokens", service.answering(count_tokens)),
+    ]

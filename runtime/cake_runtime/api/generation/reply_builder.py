@@ -1,0 +1,103 @@
+"""Tokenizes an internal request, and builds the engine's request and the reply of each choice."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from cake_runtime.api.generation.adapter import Generation
+from cake_runtime.api.generation.chat_prompt import prepare_chat
+from cake_runtime.api.generation.logprobs_budget import LogprobsBudget
+from cake_runtime.api.generation.reply import Reply
+from cake_runtime.api.generation.request import ChatRequest, CompletionRequest
+from cake_runtime.api.generation.sampling import for_choice, logits_settings_of, sampling_of
+from cake_runtime.api.text.detokenizer import Detokenizer
+from cake_runtime.api.text.grammar import LEAST_GRAMMAR_BYTES, GrammarBudget
+from cake_runtime.api.text.grammar_client import RemoteMatcher
+from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.tokenizer import Tokenizer
+from cake_runtime.master.engine import Engine
+from cake_runtime.master.logits_state import LogitsSettings, LogitsState
+from cake_runtime.master.scheduler import Request
+
+_LEAD_TOKENS = 8
+
+
+class Prompts(NamedTuple):
+    tokens: list[list[int]]
+    output_grammar: OutputGrammar
+    texts: Sequence[str] = ()
+    continued: bool = True
+    """Whether the reply goes on from the prompt's text, which decides its first space."""
+
+
+def tokenize(
+    params: ChatRequest | CompletionRequest, tokenizer: Tokenizer, context: int
+) -> Prompts:
+    if isinstance(params, ChatRequest):
+        prompt, output_grammar = prepare_chat(params, tokenizer, context)
+        return Prompts([prompt], output_grammar, continued=params.continue_final_message)
+    texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in params.prompts]
+    if params.suffix:
+        tokens = [tokenizer.infill_prompt(text, params.suffix, context) for text in texts]
+    else:
+        tokens = [tokenizer.raw_prompt(prompt, context) for prompt in params.prompts]
+    return Prompts(tokens, OutputGrammar(schema=params.schema), texts)
+
+
+class ReplyBuilder:
+    """It charges grammars and logprobs to the calling task, within budgets that all share."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, model: str) -> None:
+        self._engine, self._tokenizer, self._model = engine, tokenizer, model
+        self._grammar_budget = GrammarBudget()
+        self._logprobs_budget = LogprobsBudget()
+
+    async def build(
+        self, params: ChatRequest | CompletionRequest, prompts: Prompts, context: int
+    ) -> Generation:
+        tokenizer, replies = self._tokenizer, []
+        settings = logits_settings_of(params, tokenizer)
+        sampling = sampling_of(params, tokenizer.defaults)
+        charge, group = self._logprobs_budget.open_account(), object()
+        grammars = await self._grammars(prompts.output_grammar, len(prompts.tokens) * params.n)
+        for index, grammar in enumerate(grammars):
+            prompt = prompts.tokens[index // params.n]
+            request = Request(
+                list(prompt),
+                min(len(prompt) + max(params.token_limit, 1), context),
+                sampling
+                and for_choice(sampling, index if params.seed is None else index % params.n),
+                settings.end_tokens,
+                group=group,
+            )
+            if grammar or settings != LogitsSettings():
+                request.logits_state = LogitsState(prompt, settings, grammar, charge)
+            if grammar:
+                grammar.on_mask = partial(self._engine.mask_ready, request)
+            lead = prompt[-_LEAD_TOKENS:] if prompts.continued else []
+            reply = Reply(
+                index,
+                request,
+                Detokenizer(tokenizer.decode, lead),
+                params.stops,
+                prompts.output_grammar,
+                params.min_tokens,
+                settings.prompt_logprobs,
+                empty=not params.token_limit,
+            )
+            replies.append(reply)
+        token_bytes = None
+        if settings.top_logprobs is not None:
+            token_bytes = (await tokenizer.grammars.token_bytes()).__getitem__
+        return Generation(params, self._model, replies, token_bytes, prompts.texts)
+
+    async def _grammars(
+        self, output_grammar: OutputGrammar, count: int
+    ) -> Sequence[RemoteMatcher | None]:
+        if not output_grammar.constrained:
+            return [None] * count
+        # Reserving the minimum first rejects a burst before anything is compiled.
+        self._grammar_budget.reserve(count * LEAST_GRAMMAR_BYTES)
+        matchers, size = await self._tokenizer.grammars.compile(output_grammar, count)
+        self._grammar_budget.reserve(max(size - LEAST_GRAMMAR_BYTES, 0))  # The choices share it.
+        return matchers

@@ -1,0 +1,188 @@
+"""Serves a request of any protocol: admits it, submits it to the engine, and sends the response."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from cake_planner.errors import CakeError
+from cake_runtime.api.bodies import BodyReader, parse_object
+from cake_runtime.api.errors import ApiError, ContextOverflow
+from cake_runtime.api.generation.adapter import Generation, ResponseWriter, Translate, Translation
+from cake_runtime.api.generation.chat_prompt import unused_settings
+from cake_runtime.api.generation.defaults import RequestDefaults
+from cake_runtime.api.generation.http_span import HttpSpan
+from cake_runtime.api.generation.ignored import IgnoredParameters
+from cake_runtime.api.generation.leniency import Json
+from cake_runtime.api.generation.reply import ReplyUpdate
+from cake_runtime.api.generation.reply_builder import Prompts, ReplyBuilder, tokenize
+from cake_runtime.api.generation.request import ChatRequest
+from cake_runtime.api.json_stream import send_json
+from cake_runtime.api.sse import merged, send_stream
+from cake_runtime.api.text.tokenizer import Tokenizer
+from cake_runtime.master.engine import Engine
+from cake_runtime.master.pipeline import Pipeline
+from cake_runtime.telemetry.master import RequestMetrics
+from cake_telemetry.sdk import Telemetry
+
+PAUSE_WAIT_SECONDS = 30.0
+"""How long a new request waits for a pipeline that has served before to be ready again."""
+MAX_COUNTED_TOKENS = 1 << 18
+"""Clients count a prompt to learn whether it fits, so they may count past a shorter context."""
+_POLL_SECONDS = 0.05
+_SMALL_BODY_BYTES = 32 << 10
+_T = TypeVar("_T")
+
+Answer = Callable[[Json, list[str]], Json]
+"""Answers a body without the model, on a thread. It adds the names that it ignores to the list."""
+
+
+class GenerationService:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        defaults: RequestDefaults,
+        telemetry: Telemetry,
+        strict: bool = False,
+    ) -> None:
+        self.pipeline, self.tokenizer = pipeline, tokenizer
+        self._engine, self._defaults = engine, defaults
+        status = pipeline.status()
+        self.model, self._first_context = status.model, status.context
+        self.started = int(time.time())
+        metrics = RequestMetrics(telemetry.meter)
+        self._http_span = partial(HttpSpan, telemetry, metrics, self.model, tokenizer.decode)
+        self._bodies = BodyReader()
+        self._replies = ReplyBuilder(engine, tokenizer, self.model)
+        self._ignored = IgnoredParameters(strict)
+        # Small bodies have their own thread, so that they do not wait behind large ones.
+        self._small_bodies = ThreadPoolExecutor(1, "tokenizer-small")
+        self._large_bodies = ThreadPoolExecutor(1, "tokenizer-large")
+
+    @property
+    def context(self) -> int:
+        return self._engine.context or self._first_context
+
+    def generating(self, translate: Translate, operation: str = "chat") -> Handler:
+        """The handler of a route that runs the model."""
+
+        async def handler(http: web.Request) -> web.StreamResponse:
+            with self._http_span(operation, http.headers) as http_span:
+                if not (self.pipeline.ready or self.pipeline.status().recovering):
+                    raise self._not_ready()
+                async with self._admitted(http) as body:
+                    translation, prompts = await self._off_loop(
+                        body, lambda given: self._tokenize(translate(given), self.context)
+                    )
+                    headers = self._ignored.report(translation.ignored)
+                    generation = await self._replies.build(
+                        translation.params, prompts, self.context
+                    )
+                await self._until_ready(len(generation.replies))
+                writer = translation.writer(generation)
+                return await self._respond(http, generation, writer, headers, http_span)
+
+        return handler
+
+    def answering(self, answer: Answer) -> Handler:
+        """The handler of a route that needs at most the tokenizer."""
+
+        async def handler(http: web.Request) -> web.StreamResponse:
+            ignored: list[str] = []
+            async with self._admitted(http) as body:
+                result = await self._off_loop(body, lambda given: answer(given, ignored))
+            return await send_json(http, result, self._ignored.report(ignored))
+
+        return handler
+
+    def prompt_tokens(self, translation: Translation, ignored: list[str]) -> list[int]:
+        """The prompt that a request would get, even if it is too long to run."""
+        try:
+            translation, prompts = self._tokenize(
+                translation, max(2 * self.context, MAX_COUNTED_TOKENS)
+            )
+        except ContextOverflow as error:
+            raise ContextOverflow(error.context, self.context, error.param, exact=False) from None
+        ignored += translation.ignored
+        return prompts.tokens[0]
+
+    @asynccontextmanager
+    async def _admitted(self, http: web.Request) -> AsyncIterator[bytearray]:
+        with self._engine.upload():
+            async with self._bodies.read(http) as body:
+                with self._engine.place_in_queue():
+                    yield body
+
+    async def _until_ready(self, choices: int) -> None:
+        with self._engine.place_in_queue(choices):
+            deadline = time.monotonic() + PAUSE_WAIT_SECONDS
+            # A request that came before the drain began is still served.
+            while not (self.pipeline.ready or self.pipeline.draining):
+                if time.monotonic() > deadline:
+                    raise self._not_ready()
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def _not_ready(self) -> CakeError:
+        return CakeError(f"the model is not ready: {self.pipeline.status().message}", "NotReady")
+
+    async def _off_loop(self, body: bytearray, work: Callable[[Json], _T]) -> _T:
+        thread = self._small_bodies if len(body) <= _SMALL_BODY_BYTES else self._large_bodies
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(thread, lambda: work(parse_object(body)))
+
+    def _tokenize(self, translation: Translation, context: int) -> tuple[Translation, Prompts]:
+        params, names = self._defaults.fill(translation.params), translation.names
+        try:
+            prompts = tokenize(params, self.tokenizer, context)
+        except ApiError as error:
+            error.param = names.get(error.param or "", error.param)
+            raise
+        hints = unused_settings(params, self.tokenizer) if isinstance(params, ChatRequest) else []
+        ignored = [*translation.ignored, *filter(None, (names.get(hint, hint) for hint in hints))]
+        return replace(translation, params=params, ignored=ignored), prompts
+
+    async def _respond(
+        self,
+        http: web.Request,
+        generation: Generation,
+        writer: ResponseWriter,
+        headers: Mapping[str, str],
+        http_span: HttpSpan,
+    ) -> web.StreamResponse:
+        engine = self._engine
+        request_tracers = http_span.follow(writer.id, generation.params, generation.replies)
+        with ExitStack() as stack:
+            sources = []
+            for reply, request_tracer in zip(generation.replies, request_tracers, strict=True):
+                arrivals = stack.enter_context(engine.generate(reply.request, request_tracer))
+                sources.append(reply.updates(arrivals, engine.cancel))
+            updates = stack.enter_context(merged(sources))
+            if generation.params.stream:
+                headers = {"Content-Type": writer.content_type, **headers}
+                return await send_stream(http, _frames(writer, updates), headers, writer.keep_alive)
+            async for update in updates:
+                writer.push(update)
+        writer.finish()
+        return await send_json(http, writer.whole(), headers)
+
+
+async def _frames(
+    writer: ResponseWriter, updates: AsyncIterator[ReplyUpdate]
+) -> AsyncIterator[bytes]:
+    try:
+        async for update in updates:
+            if frames := writer.push(update):
+                yield frames
+    except CakeError as error:
+        yield writer.fail(ApiError.of(error))
+    else:
+        yield writer.finish()

@@ -1,0 +1,171 @@
+"""Translates Ollama's /api/chat and /api/generate. No I/O."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Literal
+
+import msgspec
+
+from cake_runtime.api.errors import ApiError
+from cake_runtime.api.generation.adapter import Generation, ResponseWriter, Translation
+from cake_runtime.api.generation.content import json_text, text_only
+from cake_runtime.api.generation.leniency import Json, Leniency, convert
+from cake_runtime.api.generation.request import (
+    MAX_MESSAGES,
+    NO_LIMIT,
+    ChatRequest,
+    CompletionRequest,
+    SamplingParameters,
+)
+from cake_runtime.api.ollama.context import unpack_context
+from cake_runtime.api.ollama.writer import ChatWriter, GenerateWriter
+
+_LENIENCY = Leniency(
+    aliases={"options.repeat_penalty": "repetition_penalty"},
+    neutral={"template": [""], "images": [[]], "truncate": [False], "shift": [False]},
+    refused={
+        "template": "apply it yourself, and send the result with raw: true",
+        "images": "this model reads only text, so leave them out",
+    },
+)
+_NAMES = {
+    "max_tokens": "options.num_predict",
+    "response_format": "format",
+    "reasoning_effort": "think",
+}
+_LOAD = CompletionRequest(prompt=[0], max_tokens=0)
+"""A request with no prompt asks to load the model. This one ends when the model can run."""
+
+
+class _Options(SamplingParameters, kw_only=True):
+    num_predict: int | None = None
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: Json | str | None = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | None = None
+    thinking: str | None = None
+    images: list[str] | None = None
+    tool_calls: list[_Call] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+
+class _Request(msgspec.Struct, kw_only=True):
+    model: str = ""
+    stream: bool = True
+    options: _Options | None = None
+    format: Literal["", "json"] | Json = ""
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+class _Chat(_Request, kw_only=True):
+    messages: Annotated[list[_Message], msgspec.Meta(max_length=MAX_MESSAGES)] = []
+    tools: list[Json] = []
+
+
+class _Generate(_Request, kw_only=True):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    raw: bool = False
+    context: list[int] = []
+
+
+def translate_chat(given: Json) -> Translation:
+    ignored: list[str] = []
+    request = _LENIENCY.read(given, _Chat, ignored)
+    if not request.messages:
+        return _load(request, ChatWriter, ignored)
+    messages = [_message(message, ignored) for message in request.messages]
+    last = messages[-1]
+    fields = {
+        "messages": messages,
+        "tools": request.tools,
+        "continue_final_message": last["role"] == "assistant" and not last["tool_calls"],
+    }
+    return Translation(_chat(request, fields), ChatWriter, ignored, _NAMES)
+
+
+def translate_generate(given: Json) -> Translation:
+    ignored: list[str] = []
+    request = _LENIENCY.read(given, _Generate, ignored)
+    if not (request.prompt or request.suffix):
+        return _load(request, GenerateWriter, ignored)
+    if request.raw or request.suffix:
+        if request.raw and (request.system or request.context):
+            raise ApiError("raw takes no system or context; put them in the prompt", "raw")
+        ignored += [name for name in ("system", "context", "think") if getattr(request, name)]
+        fields = _common(request) | {"prompt": request.prompt, "suffix": request.suffix}
+        fields["logprobs"] = request.top_logprobs if request.logprobs else None
+        completion = convert(fields, CompletionRequest, _NAMES)
+        return Translation(completion, GenerateWriter, ignored, _NAMES)
+    messages = [*unpack_context(request.context), {"role": "user", "content": request.prompt}]
+    if request.system:
+        turns = (message for message in messages if message["role"] != "system")
+        messages = [{"role": "system", "content": request.system}, *turns]
+    writer = partial(GenerateWriter, history=messages)
+    names = _NAMES | {"messages": "prompt"}
+    return Translation(_chat(request, {"messages": messages}), writer, ignored, names)
+
+
+def _load(
+    request: _Request, writer: Callable[[Generation, bool], ResponseWriter], ignored: list[str]
+) -> Translation:
+    params = msgspec.structs.replace(_LOAD, model=request.model)
+    return Translation(params, lambda generation: writer(generation, True), ignored)
+
+
+def _common(request: _Request) -> Json:
+    options = request.options or _Options()
+    limit, schema = options.num_predict, request.format
+    response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return options.sampling_fields() | {
+        "model": request.model,
+        "stream": request.stream,
+        "seed": None if options.seed == -1 else options.seed,
+        "max_tokens": NO_LIMIT if limit is not None and limit <= 0 else limit,
+        "response_format": (
+            {"type": "json_object"} if schema == "json" else response_format if schema else None
+        ),
+    }
+
+
+def _chat(request: _Request, fields: Json) -> ChatRequest:
+    think = request.think
+    hint = {"reasoning_effort" if isinstance(think, str) else "think": think}
+    logprobs = {"logprobs": request.logprobs, "top_logprobs": request.top_logprobs}
+    return convert(_common(request) | hint | logprobs | fields, ChatRequest, _NAMES)
+
+
+def _message(message: _Message, ignored: list[str]) -> Json:
+    role = message.role.lower()
+    if message.images and role != "tool":
+        raise text_only("the images", "messages")
+    ignored += ["messages.images"] * bool(message.images)
+    return {
+        "role": role,
+        "content": message.content,
+        "reasoning_content": message.thinking,
+        "name": message.tool_name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_call(call) for call in message.tool_calls or []],
+    }
+
+
+def _call(call: _Call) -> Json:
+    arguments = call.function.arguments or {}
+    text = arguments if isinstance(arguments, str) else json_text(arguments)
+    return {"id": call.id or "", "function": {"name": call.function.name, "arguments": text}}

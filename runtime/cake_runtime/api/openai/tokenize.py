@@ -1,0 +1,70 @@
+"""POST /tokenize and /detokenize, in the forms of both vLLM and llama.cpp."""
+
+from functools import partial
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+
+from cake_runtime.api.errors import ApiError
+from cake_runtime.api.generation.leniency import Json, Leniency
+from cake_runtime.api.generation.service import MAX_COUNTED_TOKENS, GenerationService
+from cake_runtime.api.openai.request import translate_chat
+
+_BYTES_PER_TOKEN = 4
+"""About what text takes. Encoding needs some hundred bytes for each token, so text has a limit."""
+_LENIENCY = Leniency(
+    aliases={"content": "prompt", "add_special": "add_special_tokens"},
+    harmless={"model"},
+    neutral={"parse_special": [True]},
+)
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    with_pieces: bool = False
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[Annotated[int, msgspec.Meta(ge=0)]]
+
+
+def routes(service: GenerationService) -> list[web.RouteDef]:
+    return [
+        web.post("/tokenize", service.answering(partial(_tokenize, service))),
+        web.post("/detokenize", service.answering(partial(_detokenize, service))),
+    ]
+
+
+def _tokenize(service: GenerationService, given: Json, ignored: list[str]) -> Json:
+    if "messages" in given:
+        own = {name: given.pop(name, None) for name in ("return_token_strs", "with_pieces")}
+        options = _LENIENCY.read(own | {"prompt": ""}, _Text, ignored)
+        tokens = service.prompt_tokens(translate_chat(given), ignored)
+    else:
+        options = _LENIENCY.read(given, _Text, ignored)
+        limit = _BYTES_PER_TOKEN * max(service.context, MAX_COUNTED_TOKENS)
+        if len(options.prompt.encode()) > limit:
+            raise ApiError(f"the text is over {limit:,} bytes; send it in parts", status=413)
+        # vLLM, which takes `prompt`, adds special tokens by default. llama.cpp does not.
+        add = options.add_special_tokens
+        tokens = service.tokenizer.encode(options.prompt, "prompt" in given if add is None else add)
+    piece = partial(service.tokenizer.decode, skip_special_tokens=False)
+    return {
+        "count": len(tokens),
+        "max_model_len": service.context,
+        "tokens": [{"id": t, "piece": piece([t])} for t in tokens]
+        if options.with_pieces
+        else tokens,
+        "token_strs": [piece([t]) for t in tokens] if options.return_token_strs else None,
+    }
+
+
+def _detokenize(service: GenerationService, given: Json, ignored: list[str]) -> Json:
+    tokenizer, tokens = service.tokenizer, _LENIENCY.read(given, _Tokens, ignored).tokens
+    if tokens and max(tokens) >= tokenizer.vocab_size:
+        raise ApiError(f"this model's tokens are 0 to {tokenizer.vocab_size - 1}", "tokens")
+    text = tokenizer.decode(tokens, skip_special_tokens=False)
+    return {"prompt": text, "content": text}

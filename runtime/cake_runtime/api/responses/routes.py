@@ -1,0 +1,32 @@
+"""The routes of OpenAI's Responses API."""
+
+from functools import partial
+
+from aiohttp import web
+
+from cake_runtime.api.generation.leniency import Json
+from cake_runtime.api.generation.service import GenerationService
+from cake_runtime.api.responses.request import translate
+from cake_runtime.api.responses.store import ResponseStore
+
+
+def routes(service: GenerationService) -> list[web.RouteDef]:
+    store = ResponseStore()
+
+    def count_tokens(given: Json, ignored: list[str]) -> Json:
+        tokens = service.prompt_tokens(translate(store, given), ignored)
+        return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+
+    async def retrieve(http: web.Request) -> web.Response:
+        return web.json_response(body=store.response(http.match_info["id"]))
+
+    async def delete(http: web.Request) -> web.Response:
+        store.delete(response_id := http.match_info["id"])
+        return web.json_response({"id": response_id, "object": "response", "deleted": True})
+
+    return [
+        web.post("/v1/responses", service.generating(partial(translate, store))),
+        web.post("/v1/responses/input_tokens", service.answering(count_tokens)),
+        web.get("/v1/responses/{id}", retrieve),
+        web.delete("/v1/responses/{id}", delete),
+    ]

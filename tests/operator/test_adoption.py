@@ -45,7 +45,7 @@ def test_pod_and_service_settings_reach_their_objects(world):
     eventually(lambda: "example.com/internal" not in annotations())
 
 
-@pytest.mark.parametrize("flag", ["--context=9", "--api-key"])
+@pytest.mark.parametrize("flag", ["--context=9", "--api-key", "--port=9000", "--host"])
 def test_args_cannot_override_the_plan_or_hold_a_secret(world, flag):
     manifest = samples.manifest(namespace=world.namespace, master={"args": [flag]})
     with pytest.raises(AssertionError, match="use its field of the spec"):

@@ -1,4 +1,4 @@
-"""Authentication: a bearer token for the API, and HTTP basic auth for the web UI."""
+"""Authentication: a key for the API, and HTTP basic auth for the web UI."""
 
 import base64
 import hashlib
@@ -28,7 +28,7 @@ def check_login(login: str) -> None:
 def auth_middleware(
     key: str | None, login: str | None, key_file: ApiKeyFile | None = None
 ) -> Middleware:
-    """A request has one Authorization header, so a path that both protect accepts either."""
+    """A path that both the key and the login protect accepts either."""
     if login is not None:
         check_login(login)
     fixed_keys = [key] if key else []
@@ -42,19 +42,28 @@ def auth_middleware(
         if basic and request.path in _LOGIN_PATHS:
             accepted["basic"] = [basic]
         if accepted:
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            if not _is_among(given.strip(), accepted.get(scheme.lower(), [])):
+            given = _credentials(request)
+            if not sum(_is_among(secret, accepted.get(scheme, [])) for scheme, secret in given):
                 raise _unauthorized("wrong" if given else "missing", "basic" in accepted)
         return await handler(request)
 
     return authenticate
 
 
+def _credentials(request: web.Request) -> list[tuple[str, str]]:
+    """Each scheme and secret. Anthropic's clients send the key in x-api-key, or in both headers."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    sent = [(scheme.lower(), token), ("bearer", request.headers.get("x-api-key", ""))]
+    return [(scheme, secret.strip()) for scheme, secret in sent if secret.strip()]
+
+
 def _unauthorized(problem: str, asks_for_login: bool) -> ApiError:
     if asks_for_login:
         message = f"the login is {problem}; give the user and password of the server's --ui-auth"
         return ApiError(message, code="invalid_login", status=401)
-    message = f"the API key is {problem}; send it as `Authorization: Bearer KEY`"
+    message = (
+        f"the API key is {problem}; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+    )
     return ApiError(message, code="invalid_api_key", status=401)
 
 

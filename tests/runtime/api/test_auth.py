@@ -66,3 +66,21 @@ async def test_the_api_key_protects_every_route_but_the_probes(rig):
     assert [response.status for response in probes] == [200] * 3
     rig.client.api_key = "sesame"
     assert await rig.text("hello", 3) == expected_text("hello", 3)
+
+
+async def test_the_key_may_come_in_x_api_key_and_either_header_is_enough(rig):
+    await rig.serve({"a": "0-11"}, api_key="sesame", ui_auth=LOGIN)
+    for path, headers, status in [
+        ("/v1/models", {"X-Api-Key": "sesame"}, 200),
+        ("/v1/models", {"x-api-key": "sesame", "Authorization": "Bearer other"}, 200),
+        ("/v1/models", {"x-api-key": "other", "Authorization": "Bearer sesame"}, 200),
+        ("/v1/models", {"x-api-key": "other", "Authorization": "Bearer other"}, 401),
+        ("/v1/models", {"x-api-key": "other", "Authorization": HEADERS["login"]}, 401),
+        ("/v1/models", {"x-api-key": ""}, 401),
+        (TOPOLOGY_PATH, {"x-api-key": "sesame"}, 200),
+        ("/", {"x-api-key": "sesame"}, 401),
+        ("/", {"x-api-key": HEADERS["login"].removeprefix("Basic ")}, 401),
+    ]:
+        assert (await rig.http.get(path, headers=headers)).status == status, (path, headers)
+    refusal = await rig.http.get("/v1/models", headers={"x-api-key": "other"})
+    assert "key is wrong" in (await refusal.json())["error"]["message"]

@@ -20,7 +20,10 @@ HALF_LIFE_SECONDS = 3.0
 EVIDENCE_SECONDS = 0.5
 SETTLE_SECONDS = 3.0
 """How long a new verdict must hold before it is reported. Workers' reports lag by up to 1 s."""
+PAUSE_SECONDS = 3.0
+"""How long the bottleneck may be idle while other parts work, and still be reported."""
 LINGER_SECONDS = 30.0
+"""How long an idle pipeline's measurements are kept for its next request."""
 
 _Part = tuple[str, Literal["stage", "link"]]
 
@@ -30,6 +33,8 @@ class BottleneckDetector:
         self.bottleneck: Bottleneck | None = None
         self._busy: dict[_Part, float] = defaultdict(float)
         """Each part's busy seconds, with exponential decay."""
+        self._rested: dict[_Part, float] = defaultdict(float)
+        """The seconds since each part last worked."""
         self._working = self._idle = self._verdict_age = 0.0
         self._named: _Part | None = None
         self._proposed: _Part | None = None
@@ -45,12 +50,19 @@ class BottleneckDetector:
         self._proposed = verdict
         if self._verdict_age >= SETTLE_SECONDS:
             self._named = verdict
-        self.bottleneck = self._describe(self._named, stages) if self._named else None
+        named = self._named
+        self.bottleneck = self._describe(named, stages) if named and self._at_work(named) else None
+
+    def _at_work(self, part: _Part) -> bool:
+        """An idle part limits nothing. A short pause is only its wait for the other parts."""
+        return not self._idle and self._rested[part] <= PAUSE_SECONDS
 
     def _add(self, stages: Sequence[WorkerStatus], seconds: float) -> None:
         shares: dict[_Part, float] = {}
         for stage in stages:
             shares[stage.name, "stage"], shares[stage.name, "link"] = stage.busy, stage.link_busy
+        for part, share in shares.items():
+            self._rested[part] = 0.0 if share else self._rested[part] + seconds
         if not (most := max(shares.values(), default=0.0)):
             self._idle += seconds
             return
@@ -72,7 +84,8 @@ class BottleneckDetector:
     def _describe(self, named: _Part, stages: Sequence[WorkerStatus]) -> Bottleneck:
         name, part = named
         if part == "stage":
-            message = f"stage {name} is the slowest; give it fewer layers or a faster device"
+            stage = name if "stage" in name.lower() else f"stage {name}"
+            message = f"{stage} is the slowest; give it fewer layers or a faster device"
         else:
             message = f"the link {_link_name(name, stages)} is slower than any stage"
         return Bottleneck(name, part, round(self._busy[named] / self._working, 2), message)

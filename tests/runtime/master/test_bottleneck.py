@@ -54,12 +54,30 @@ def test_reports_that_are_out_of_step_name_nothing():
         assert not any(names + watch(detector, 2 * LINGER_SECONDS, (0, 0)))
 
 
-def test_a_short_request_is_judged_and_the_verdict_lingers_then_goes():
+def test_an_idle_pipeline_has_no_bottleneck_but_remembers_it_for_a_while():
     detector = BottleneckDetector()
     watch(detector, 1, (0.1, 0.7))
-    assert watch(detector, LINGER_SECONDS - 1, (0, 0))[16:] == [("b", "stage")] * 100
-    assert watch(detector, 1, (0, 0))[-1] is None
+    assert not any(watch(detector, LINGER_SECONDS - 1, (0, 0)))
+    assert watch(detector, 1, (0.1, 0.7)) == [("b", "stage")] * 4
+    assert not any(watch(detector, LINGER_SECONDS, (0, 0)))
     assert not any(watch(detector, 9, (0.3, 0.3)))
+
+
+def test_a_stage_that_stays_idle_while_others_work_is_not_named():
+    detector = BottleneckDetector()
+    watch(detector, 10, (0.1, 0.9))
+    names = watch(detector, 20, (0.02, 0))
+    assert names[:12] == [("b", "stage")] * 12
+    assert not any(names[12:])
+
+
+@pytest.mark.parametrize(("name", "called"), [("stage-1", "stage-1"), ("attic", "stage attic")])
+def test_the_message_says_stage_once(name, called):
+    detector = BottleneckDetector()
+    stages = [WorkerStatus(name="a", host="", busy=0.1), WorkerStatus(name=name, host="", busy=0.9)]
+    for _ in range(9):
+        detector.observe(stages, 1)
+    assert detector.bottleneck.message.startswith(f"{called} is the slowest;")
 
 
 @pytest.mark.parametrize("busy", [(0.5, 0.7, 0.5), (0.8, 0.8, 0.1)], ids=["at the bar", "a tie"])

@@ -7,12 +7,13 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from cake_planner.errors import CakeError
+from cake_runtime.api.generation.ignored import IGNORED_HEADER
 
 ANY_ORIGIN = "*"
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-_EXPOSED_HEADERS = "Retry-After, X-Should-Retry, X-Cake-Ignored-Parameters"
+_EXPOSED_HEADERS = f"Retry-After, X-Should-Retry, {IGNORED_HEADER}"
 _PREFLIGHT_SECONDS = 600
 
 

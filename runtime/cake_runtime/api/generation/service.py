@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -148,6 +149,10 @@ class GenerationService:
             raise
         hints = unused_settings(params, self.tokenizer) if isinstance(params, ChatRequest) else []
         ignored = [*translation.ignored, *filter(None, (names.get(hint, hint) for hint in hints))]
+        if params.ignore_eos and prompts.output_grammar.constrained:
+            # Nothing but an end token can follow a grammar's end.
+            params = msgspec.structs.replace(params, ignore_eos=False)
+            ignored.append("ignore_eos")
         return replace(translation, params=params, ignored=ignored), prompts
 
     async def _respond(

@@ -27,7 +27,6 @@ class Item(msgspec.Struct, omit_defaults=True):
     input: Any = None
     output: str | list[ContentPart] | Json | None = None
     tools: list[Tool] = []
-    text: str | None = None
 
     @property
     def kind(self) -> str:
@@ -71,10 +70,10 @@ def to_messages(items: Sequence[Item], ignored: list[str]) -> list[Json]:
             case "compaction":
                 message = "only the server that compacted this conversation can read it"
                 raise ApiError(f"{message}; start a new one", "input", "unsupported_content")
-            case kind if item.text is None:
-                ignored.append(f"input.{kind}")
-            case _:
+            case kind if kind.startswith(("input_", "output_")) or kind == "text":
                 raise ApiError("put the parts of content in a message with a role", "input")
+            case kind:
+                ignored.append(f"input.{kind}")
     return [m | {"reasoning_content": "\n".join(m.get("thoughts", ()))} for m in messages]
 
 

@@ -73,11 +73,12 @@ async def test_every_choice_takes_a_place_in_the_queue(rig):
 async def test_parameters_out_of_range_are_refused(rig):
     await rig.serve({"a": "0-11"})
     for fields, param in [
-        ({"n": 17}, "n"),
-        ({"n": 9, "prompt": ["a", "b"]}, "prompt"),
+        ({"n": 129}, "n"),
+        ({"n": 65, "prompt": ["a", "b"]}, "prompt"),
         ({"prompt": ["a", 1]}, "prompt"),
         ({"logprobs": 21}, "logprobs"),
-        ({"logprobs": 1, "echo": True}, "echo"),
+        ({"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ({"stop_token_ids": [128]}, "stop_token_ids"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 2}, "best_of"),
         ({"logit_bias": {"128": 1}}, "logit_bias"),

@@ -124,9 +124,8 @@ async def test_bad_requests_get_openais_error_shape_with_the_parameter(api):
         (body(messages=[{"role": "robot", "content": ""}]), "messages[0].role", "robot"),
         (body(temperature=2.5), "temperature", "<= 2"),
         (body(max_tokens=0), "max_tokens", ">= 1"),
-        (body(stop=list("abcde")), "stop", "length <= 4"),
-        (body(temprature=1), "temprature", "does not honour"),
-        (body(audio={"voice": "x"}), "audio", "does not honour"),
+        (body(stop=["a"] * 65), "stop", "length <= 64"),
+        (body(audio={"voice": "x"}), "audio", "writes only text"),
         (body(metadata=nested), None, "nested deeper"),
         (b'{"a":' + b"[" * 100_000, None, "nested deeper"),
     ]:

@@ -3,6 +3,7 @@
 import copy
 import json
 
+from tests.runtime.api.bodies_by_route import BODIES
 from tests.runtime.api.costly import ref_chain
 
 ODD_VALUES = [
@@ -87,8 +88,9 @@ def request(random):
     function["parameters"]["$defs"] = shape.get("$defs", {})
     options = [
         {"response_format": {"type": "json_schema", "json_schema": {"schema": shape}}},
-        {"n": random.choice([2, 16])},
+        {"n": random.choice([2, 16, 128])},
         {"stream": True},
+        {"min_tokens": 1, "ignore_eos": random.random() < 0.5},
         {"stop": ["a", text[:300]]},
         {"logit_bias": {str(random.randrange(50_000)): random.choice([-100, 100])}},
         {"temperature": random.choice([0, 1e-30, 2]), "top_p": random.choice([0, 1e-30, 1])},
@@ -101,11 +103,15 @@ def request(random):
         options.append({"logprobs": True, "top_logprobs": 20})
     else:
         path, body = "/v1/completions", {"prompt": random.choice([text, [text, "a"], [1, 2]])}
-        options += [{"logprobs": 20}, {"echo": True}]
+        options += [{"logprobs": 20}, {"echo": True}, {"suffix": text}]
     for index, option in enumerate(options):
         if random.random() < (0.25 if index else 0.6):
             body |= option
-    if random.random() < 0.2:
+    if random.random() < 0.3:
+        path, body = copy.deepcopy(random.choice(list(BODIES.items())))
+        body["stream"] = random.random() < 0.5
+        _replace_a_value(random, body)
+    elif random.random() < 0.2:
         _replace_a_value(random, body)
     data = json.dumps(body | {"max_tokens": random.choice([1, 8, 40])}).encode()
     if random.random() < 0.1:

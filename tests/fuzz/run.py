@@ -114,9 +114,12 @@ class Fuzzer:
             self.outcomes["hung up"] += 1
             return
         last = text.rstrip().rpartition("\n")[2].removeprefix("data: ")
-        error = {} if last == "[DONE]" else json.loads(last).get("error", {})
+        event = {} if last == "[DONE]" else json.loads(last)
+        error = (event["response"] if event.get("type") == "response.failed" else event).get(
+            "error"
+        )
         if status not in (400, 413, 429) and (error or status != 200):
-            assert "schema" in error["message"], f"request {number} got {status}: {error}"
+            assert "schema" in str(error), f"request {number} got {status}: {error}"
             status = "failed while replying"
         self.outcomes[status] += 1
 

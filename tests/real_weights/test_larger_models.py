@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.runtime.cli.test_commands import free_address, running, wait_for
+from tests.runtime.tiny import greedy
 
 MODELS = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"
 REPLY_TOKENS = 16
@@ -37,17 +38,12 @@ def folder(request):
 def reference(folder):
     """Returns transformers' greedy reply in float32, and the log-probability of each token."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
-    output = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).generate(
-        **prompt,
-        do_sample=False,
-        max_new_tokens=REPLY_TOKENS,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
+    prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reply, logits = greedy(model, prompt, REPLY_TOKENS)
+    del model
     gc.collect()
-    reply = output.sequences[0, prompt.input_ids.shape[1] :]
-    logprobs = torch.cat(output.logits).log_softmax(1).max(1).values
+    logprobs = logits.log_softmax(1).max(1).values
     return tokenizer.decode(reply, skip_special_tokens=True), logprobs.tolist()
 
 

@@ -221,6 +221,20 @@ BLOCKS = 64
 STATE_SLOTS = 4
 
 
+def greedy(model, prompt, count, **options):
+    """transformers' greedy reply to a list of tokens, and its unprocessed logits at each step."""
+    output = model.generate(
+        torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+        do_sample=False,
+        max_new_tokens=count,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits)
+
+
 def tiny_model(name, **overrides):
     """Every parameter is random, norms and biases too, so that a test notices a missing one."""
     config = AutoConfig.for_model(**copy.deepcopy(BASE | ALL_CONFIGS[name] | overrides))

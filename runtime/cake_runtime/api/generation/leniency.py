@@ -70,5 +70,5 @@ def convert(given: Any, kind: type[_T], names: Mapping[str, str] | None = None) 
     except msgspec.ValidationError as error:
         own = names or {}
         message = re.sub(r"`\$\.(\w+)", lambda m: f"`{own.get(m[1]) or m[1]}", str(error))
-        where = re.search(r"(?: at `|required field `)([^`]+)`$", message)
+        where = re.search(r"(?: at `| in `|required field `)([^`]+)`$", message)
         raise ApiError(message[-300:], where and where[1]) from None

@@ -39,7 +39,7 @@ class OutputBlock:
         try:
             return parse_object(self.text.strip().encode() or b"{}")
         except ApiError:
-            return {"INVALID_JSON": self.text}
+            return {"invalid_arguments": self.text}
 
 
 class BlockEvent(NamedTuple):

@@ -27,7 +27,10 @@ _LENIENCY = Leniency(
         "enable_thinking": "think",
         **dict.fromkeys(_LENGTH_ALIASES, "max_tokens"),
     },
-    harmless={"user", "metadata", "safety_identifier", "prompt_cache_key"},
+    harmless={
+        *("user", "metadata", "safety_identifier", "prompt_cache_key"),
+        *(f"response_format.json_schema.{name}" for name in ("name", "description", "strict")),
+    },
     neutral={
         "best_of": [1],
         "suffix": [""],

@@ -25,7 +25,10 @@ MAX_ITEMS = 4 * MAX_MESSAGES
 _LOGPROBS = "message.output_text.logprobs"
 _LENIENCY = Leniency(
     aliases={"max_tokens": "max_output_tokens", "repeat_penalty": "repetition_penalty"},
-    harmless={"user", "safety_identifier", "prompt_cache_key", "client_metadata"},
+    harmless={
+        *("user", "safety_identifier", "prompt_cache_key", "client_metadata"),
+        *(f"text.format.{name}" for name in ("name", "description", "strict")),
+    },
     neutral={
         "background": [False],
         "truncation": ["disabled"],
@@ -69,8 +72,6 @@ class _Reasoning(msgspec.Struct):
 class _Format(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     schema: Json | None = None
-    name: str | None = None
-    strict: bool | None = None
 
 
 class _Text(msgspec.Struct):

@@ -75,7 +75,7 @@ async def test_a_cut_call_is_an_object_that_keeps_its_text(model, connect):
     cut = await both(await connect(), tools=[TOOL], max_tokens=model.scripts[0].index("lo"))
     assert (cut.stop_reason, cut.content[0].input) == (
         "max_tokens",
-        {"INVALID_JSON": '{"city": "Os'},
+        {"invalid_arguments": '{"city": "Os'},
     )
 
 

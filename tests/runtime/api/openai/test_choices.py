@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.runtime.fakes import expected_text
+from tests.runtime.fakes import FakeTokenizer, expected_text
 from tests.runtime.rig import until
 
 
@@ -55,7 +55,7 @@ async def test_a_disconnect_or_a_worker_error_ends_every_choice(rig):
     stream = await rig.ask("hello", None, n=3, stream=True)
     await until(lambda: len(rig.engine.scheduler.running) == 3)
     await stream.close()
-    await until(rig.all_blocks_free, 5)
+    await until(lambda: rig.all_blocks_free() and not rig.engine.scheduler.in_flight, 5)
     stream = await rig.ask("hello", None, n=3, stream=True)
     rig.runners["a"].faults.append(MemoryError())
     with pytest.raises(openai.APIError, match="out of memory"):
@@ -90,3 +90,16 @@ async def test_parameters_out_of_range_are_refused(rig):
     ]:
         response = await rig.http.post("/v1/completions", json={"prompt": "a"} | fields)
         assert (response.status, (await response.json())["error"]["param"]) == (400, param)
+
+
+async def test_a_suffix_fills_in_the_middle_up_to_the_models_own_end_token(rig):
+    tokenizer, text = FakeTokenizer(), expected_text("after|before", 60)
+    tokenizer.can_infill, tokenizer.infill_end_tokens = (
+        True,
+        {ord(end := max("abc", key=text.index))},
+    )
+    await rig.serve({"a": "0-11"}, tokenizer=tokenizer)
+    params = {"model": "any", "prompt": "before", "max_tokens": 60}
+    [choice] = (await rig.client.completions.create(suffix="after", **params)).choices
+    assert (choice.text, choice.finish_reason) == (text.partition(end)[0], "stop")
+    assert (await rig.client.completions.create(**params)).choices[0].finish_reason == "length"

@@ -1,8 +1,13 @@
-"""The openai client against SmolLM2, with transformers as the reference."""
+"""Each protocol's client against SmolLM2, with transformers as the reference."""
 
 import json
+import re
+from functools import partial
 from typing import Literal
 
+import agents
+import anthropic
+import ollama
 import openai
 import pydantic
 import pytest
@@ -13,7 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from cake_planner.model.hub import read_model
 from cake_planner.model.memory import workload
 from cake_runtime.api.text.tokenizer import Tokenizer
+from tests.runtime.api.agent_model import IGNORED
 from tests.runtime.rig import OwnDevice, Rig, until
+from tests.runtime.tiny import greedy
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -48,25 +55,18 @@ def tokenizer(smollm):
 
 
 @pytest.fixture(scope="module")
-def reference(smollm, tokenizer):
-    model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+def stock(smollm):
+    return AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
 
+
+@pytest.fixture(scope="module")
+def reference(stock, tokenizer):
     def generate(prompt, count, adjust=None, **options):
         """The reply's tokens, and the model's unprocessed log-probabilities at each step."""
-        inputs = tokenizer.apply_chat_template(
-            user_chat(prompt), add_generation_prompt=True, return_tensors="pt"
-        )
-        start = inputs["input_ids"].shape[1]
-        output = model.generate(
-            **inputs,
-            max_new_tokens=count,
-            do_sample=False,
-            output_logits=True,
-            return_dict_in_generate=True,
-            logits_processor=[lambda ids, scores: adjust(ids[0, start:], scores)] if adjust else [],
-            **options,
-        )
-        return output.sequences[0, start:].tolist(), torch.cat(output.logits).log_softmax(1)
+        ids = tokenizer.apply_chat_template(user_chat(prompt), add_generation_prompt=True).input_ids
+        processors = [lambda seen, scores: adjust(seen[0, len(ids) :], scores)] if adjust else []
+        reply, logits = greedy(stock, ids, count, logits_processor=processors, **options)
+        return reply, logits.log_softmax(1)
 
     return generate
 
@@ -176,3 +176,126 @@ async def test_a_completion_continues_text_or_tokens(real, tokenizer):
         assert (choice.text, choice.logprobs.tokens) == (" five, six", [" five", ",", " six"])
         assert choice.logprobs.text_offset == [22, 27, 28]
         assert [len(top) for top in choice.logprobs.top_logprobs] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+async def test_a_prompts_logprobs_match_transformers_streamed_or_not(
+    real, stock, tokenizer, max_tokens
+):
+    prompt = "Zürich, 東京 and " * 12
+    tokens = torch.tensor(tokenizer.encode(prompt))
+    with torch.no_grad():
+        rows = stock(tokens[None]).logits[0, :-1].log_softmax(1)
+    params = {"model": "any", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+    create = partial(real.client.completions.create, echo=True, logprobs=1, **params)
+    reply, chunks = await create(), [chunk.choices[0] async for chunk in await create(stream=True)]
+    [choice], count = reply.choices, len(tokens)
+    scores = choice.logprobs
+    assert len(scores.tokens) == count + max_tokens == reply.usage.total_tokens
+    assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+    expected = rows.gather(1, tokens[1:, None])[:, 0].tolist()
+    assert scores.token_logprobs[1:count] == pytest.approx(expected, abs=1e-3)
+    best = [max(top.values()) for top in scores.top_logprobs[1:count]]
+    assert best == pytest.approx(rows.max(1).values.tolist(), abs=1e-3)
+    for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
+        assert "\\x" in token or choice.text.startswith(token, offset)
+    assert "".join(chunk.text for chunk in chunks) == choice.text
+    streamed = [s for chunk in chunks if chunk.logprobs for s in chunk.logprobs.token_logprobs]
+    assert streamed == scores.token_logprobs
+
+
+async def test_min_tokens_and_ignore_eos_run_past_the_natural_end(real, reference, tokenizer):
+    expected = tokenizer.decode(reference(ECHO, 20, min_new_tokens=18)[0], True)
+    assert await real.text(ECHO, 20, temperature=0, extra_body={"min_tokens": 18}) == expected
+    past_a_stop = await real.text(ECHO, 20, temperature=0, stop="cat", extra_body={"min_tokens": 3})
+    assert past_a_stop.count("cat") == 1
+    reply = await real.ask(ECHO, 20, temperature=0, extra_body={"ignore_eos": True})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (20, "length")
+
+
+async def test_a_schema_ends_a_reply_despite_ignore_eos(real):
+    raw = await real.client.chat.completions.with_raw_response.parse(
+        model="any",
+        messages=user_chat("Paris?"),
+        response_format=Capital,
+        extra_body={"ignore_eos": True},
+    )
+    assert (raw.headers[IGNORED], raw.parse().choices[0].finish_reason) == ("ignore_eos", "stop")
+
+
+async def test_every_protocol_gives_the_same_text_and_logprobs(real):
+    expected = (await real.ask(ECHO, 6, temperature=0, logprobs=True)).choices[0]
+    text, scores = expected.message.content, [e.logprob for e in expected.logprobs.content]
+    response = await real.client.responses.create(
+        model="m",
+        input=ECHO,
+        max_output_tokens=6,
+        temperature=0,
+        include=["message.output_text.logprobs"],
+    )
+    [part] = response.output[0].content
+    assert (part.text, [entry.logprob for entry in part.logprobs]) == (text, scores)
+    async with ollama.AsyncClient(real.url) as client:
+        options = {"temperature": 0, "num_predict": 6}
+        reply = await client.generate("m", ECHO, options=options, logprobs=True)
+    assert (reply.response, [entry.logprob for entry in reply.logprobs]) == (text, scores)
+    first, space, rest = text.partition(" ")
+    prefilled = [*user_chat(ECHO), {"role": "assistant", "content": first}]
+    body = {"messages": prefilled, "max_tokens": 5, "temperature": 0}
+    message = await (await real.http.post("/v1/messages", json=body)).json()
+    assert message["content"] == [{"type": "text", "text": space + rest}]
+
+
+async def test_every_protocol_has_structured_output(real):
+    question = {"model": "m", "messages": user_chat("Capital of France?")}
+    response = await real.client.responses.parse(model="m", input="Paris?", text_format=Capital)
+    assert isinstance(response.output_parsed, Capital)
+    async with anthropic.AsyncAnthropic(base_url=real.url, api_key="none") as client:
+        message = await client.messages.parse(max_tokens=99, output_format=Capital, **question)
+    assert isinstance(message.parsed_output, Capital)
+    async with ollama.AsyncClient(real.url) as client:
+        reply = await client.chat(format=Capital.model_json_schema(), **question)
+    assert Capital.model_validate_json(reply.message.content)
+
+
+async def test_openai_agents_calls_a_strict_tool_and_uses_its_result(real):
+    @agents.function_tool
+    def password(city: Literal["Paris", "Rome"]) -> str:
+        return f'The password of {city} is "walrus".'
+
+    settings = agents.ModelSettings(tool_choice="password", temperature=0, max_tokens=40)
+    served = agents.OpenAIResponsesModel("any", real.client)
+    agent = agents.Agent(name="a", tools=[password], model=served, model_settings=settings)
+    config = agents.RunConfig(tracing_disabled=True)
+    result = agents.Runner.run_streamed(agent, "What is the password of Paris?", run_config=config)
+    assert [event async for event in result.stream_events()]
+    assert "walrus" in result.final_output
+
+
+async def test_an_overflow_has_the_words_that_each_protocols_clients_look_for(real):
+    body = {"messages": user_chat("word " * 600), "input": "word " * 600}
+    for path in ("/v1/chat/completions", "/v1/responses", "/api/chat", "/v1/messages"):
+        response = await real.http.post(path, json=body)
+        text = await response.text()
+        assert response.status == 400 and "maximum context length is 512 tokens" in text
+        assert "--context" in text
+    assert re.search(r"prompt is too long: \d+ tokens > 512 maximum", text)
+    counted = await (await real.http.post("/v1/messages/count_tokens", json=body)).json()
+    assert counted["input_tokens"] > 600
+
+
+async def test_tokenize_and_detokenize_take_the_forms_of_vllm_and_llama_cpp(real, tokenizer):
+    async def post(path, **body):
+        return await (await real.http.post(path, json=body)).json()
+
+    text = "Zürich<|im_end|>"
+    tokens = tokenizer.encode(text)
+    vllm = await post("/tokenize", model="m", prompt=text)
+    assert (vllm["tokens"], vllm["count"], vllm["max_model_len"]) == (tokens, len(tokens), 512)
+    pieces = (await post("/tokenize", content=text, with_pieces=True))["tokens"]
+    assert pieces[-1] == {"id": tokens[-1], "piece": "<|im_end|>"}
+    chat = tokenizer.apply_chat_template(user_chat("Hi"), add_generation_prompt=True)["input_ids"]
+    assert (await post("/tokenize", messages=user_chat("Hi")))["tokens"] == chat
+    assert await post("/detokenize", tokens=tokens) == {"prompt": text, "content": text}
+    assert "0 to 49151" in (await post("/detokenize", tokens=[49152]))["error"]["message"]
+    assert "in parts" in (await post("/tokenize", prompt="a" * (2 << 20)))["error"]["message"]

@@ -1,5 +1,6 @@
 import json
 
+import agents
 import openai
 import pydantic
 import pytest
@@ -70,8 +71,6 @@ async def test_the_openai_client_finishes_a_streamed_tool_round_trip(rig, model,
 
 
 async def test_openai_agents_finishes_a_streamed_tool_round_trip(rig, model):
-    import agents
-
     @agents.function_tool(strict_mode=False)
     def weather(city: str) -> str:
         return f"{city}: sun"

@@ -27,14 +27,9 @@ def folder():
 def reference(folder):
     """Returns a prompt followed by transformers' greedy reply, and the reply's logits."""
     prompt = AutoTokenizer.from_pretrained(folder)("The three largest cities of France are")
-    output = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).generate(
-        torch.tensor([prompt.input_ids]),
-        do_sample=False,
-        max_new_tokens=REPLY_TOKENS,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    return output.sequences[0].tolist(), torch.cat(output.logits)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reply, logits = tiny.greedy(model, prompt.input_ids, REPLY_TOKENS)
+    return prompt.input_ids + reply, logits
 
 
 def stages_of(folder, dtype, quantization):

@@ -1,0 +1,101 @@
+"""A valid body for each route that generates, with most of its protocol's features."""
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+FUNCTION = {"name": "f", "description": "Does.", "parameters": SCHEMA}
+TEXT = {"type": "text", "text": "Hi"}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+TURNS = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "", "reasoning": "Hm", "thinking": "Hm", "tool_calls": [CALL]},
+    {"role": "tool", "content": "2", "tool_call_id": "1"},
+]
+BODIES = {
+    "/v1/chat/completions": {
+        "messages": [{"role": "system", "content": [TEXT], "prefix": False}, *TURNS],
+        "functions": [FUNCTION],
+        "function_call": {"name": "f"},
+        "thinking": {"type": "enabled"},
+        "reasoning": {"effort": "low"},
+        "stream_options": {"include_usage": True},
+        "structured_outputs": {"json": SCHEMA},
+        "chat_template_kwargs": {"x": 1},
+        "add_generation_prompt": True,
+        "max_tokens": 8,
+    },
+    "/v1/completions": {
+        "prompt": ["a", [1, 2]],
+        "echo": True,
+        "logprobs": 1,
+        "min_tokens": 2,
+        "stop": ["z"],
+        "stop_token_ids": [5],
+        "response_format": {"type": "json_object", "schema": SCHEMA},
+        "max_tokens": 8,
+    },
+    "/v1/responses": {
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "user", "content": [TEXT]},
+            {"type": "reasoning", "id": "r", "summary": [TEXT]},
+            {"type": "message", "role": "assistant", "content": "So"},
+            {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f"},
+            {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "x"},
+            {"type": "function_call_output", "call_id": "1", "output": [TEXT]},
+            {"type": "additional_tools", "tools": [{"type": "custom", "name": "c"}]},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [FUNCTION | {"type": "function"}]}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "n"}]},
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "reasoning": {"summary": "auto"},
+        "include": ["message.output_text.logprobs"],
+        "stream": True,
+        "max_output_tokens": 8,
+    },
+    "/v1/messages": {
+        "system": [TEXT],
+        "messages": [
+            {
+                "role": "user",
+                "content": [{"type": "document", "source": {"type": "content", "content": [TEXT]}}],
+            },
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}],
+            },
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, TEXT]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "auto", "name": "f"},
+        "output_config": {"effort": "low"},
+        "stop_sequences": ["z"],
+        "max_tokens": 8,
+    },
+    "/api/chat": {
+        "messages": TURNS,
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "think": "low",
+        "options": {"num_predict": 8, "repeat_last_n": -1},
+    },
+    "/api/generate": {
+        "prompt": "Hi",
+        "system": "Be brief.",
+        "suffix": "",
+        "raw": False,
+        "context": [],
+        "format": SCHEMA,
+        "logprobs": True,
+        "options": {"num_predict": 8},
+    },
+}
+
+
+def places(value):
+    """Every container inside a JSON value, once with each of its keys."""
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    return [place for key in keys for place in [(value, key), *places(value[key])]]

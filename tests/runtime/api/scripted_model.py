@@ -48,10 +48,10 @@ class ScriptedRunner(FakeRunner):
         return StepResult(tokens)
 
 
-async def serve_scripted_model(rig, smollm, folder, template, special):
+async def serve_scripted_model(rig, smollm, folder, template, special, response_template=None):
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     tokenizer.add_tokens(special, special_tokens=True)
-    tokenizer.chat_template = template
+    tokenizer.chat_template, tokenizer.response_template = template, response_template
     tokenizer.save_pretrained(folder)
     runner = ScriptedRunner(tokenizer)
     await rig.start_worker("a", runner)

@@ -38,11 +38,7 @@ class Reply:
         """The finish reason, set after the last token has been read."""
         self._detokenizer = detokenizer
         self._stop_filter = StopStringFilter(stops)
-        self._parser = (
-            OutputParser(output_grammar)
-            if output_grammar.thinking or output_grammar.tool_config
-            else None
-        )
+        self._parser = OutputParser(output_grammar)
         self._logprobs = request.logits_state.scores if request.logits_state else []
         self._held_logprobs: list[tuple[int, TokenLogprobs]] = []
         """Logprobs are held back with their text, so that a stop string's are never sent."""
@@ -65,8 +61,7 @@ class Reply:
             self._add(
                 self._stop_filter.push(self._detokenizer.flush()) + self._stop_filter.flush(), rest
             )
-        if self._parser:
-            rest.parts.extend(self._parser.flush())
+        self._record(self._parser.flush(), rest)
         if rest.parts or rest.scores:
             yield rest
         finish: str | None = "stop" if self._stop_filter.stopped else self.request.finish
@@ -90,12 +85,11 @@ class Reply:
         if self._held_logprobs:
             update.scores.extend(self._held_logprobs)
             self._held_logprobs.clear()
-        if self._parser:
-            parts = self._parser.push(piece)
-            self._has_tool_call = self._has_tool_call or any(part.kind == "name" for part in parts)
-            update.parts.extend(parts)
-        elif piece:
-            update.parts.append(OutputPart("content", piece))
+        self._record(self._parser.push(piece), update)
+
+    def _record(self, parts: list[OutputPart], update: ReplyUpdate) -> None:
+        self._has_tool_call = self._has_tool_call or any(part.kind == "name" for part in parts)
+        update.parts.extend(parts)
 
 
 async def _in_slices(arrivals: AsyncIterator[list[int]]) -> AsyncIterator[list[int]]:

@@ -1,22 +1,34 @@
 """Decides what a chat's replies may hold: reasoning, calls to which tools, and a schema."""
 
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.request import AllowedTools, ChatRequest, Function, Tool
-from cake_runtime.api.text.dialects import HERMES, LLAMA, ToolCallFormat
+from cake_runtime.api.text.dialects import (
+    CHANNELS,
+    DECLARED,
+    HERMES,
+    THINK,
+    ReasoningFormat,
+    ToolCallFormat,
+)
 from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.response_template import turn_so_far
+from cake_runtime.api.text.schemas import keywords
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.api.text.tools import ToolConfig, ToolDefinition
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
-_TAIL_TOKENS = 8
+_TAIL_TOKENS = 32
+"""More than a template writes between the last message and the reply."""
+_LISTING_KEYWORDS = {"type", "properties", "required"}
 
 
 class _FunctionParameters(msgspec.Struct):
-    """The fields of a function's schema that this module reads. llguidance validates the rest."""
+    """The fields of a strict function's schema that are read here. llguidance checks the rest."""
 
     type: str = "object"
     properties: dict[str, Any] = {}
@@ -26,21 +38,87 @@ class _FunctionParameters(msgspec.Struct):
 def native_call_format(chat: ChatRequest, tokenizer: Tokenizer) -> ToolCallFormat | None:
     """The model's own format of calls. With None, the server describes the tools in the prompt."""
     calls = tokenizer.dialect.calls
-    # In Llama's format, a tool call and a JSON answer start alike, so the fallback is used.
-    return None if calls is LLAMA and chat.schema is not None else calls
+    if calls is DECLARED:
+        config = _tool_config(chat, HERMES)
+        return None if OutputGrammar(None, False, config, chat.schema).constrained else calls
+    # Without an opener, a tool call and a JSON answer start alike.
+    return None if calls and not calls.opener and chat.schema is not None else calls
 
 
 def reply_format(chat: ChatRequest, tokenizer: Tokenizer, prompt: list[int]) -> OutputGrammar:
-    thinking, starts_in_reasoning = tokenizer.dialect.thinking, False
-    if thinking:
-        tail = tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()
-        starts_in_reasoning = tail.endswith(thinking.opener)
-        thinking = None if tail.endswith(thinking.closer) and not thinking.answer else thinking
-    tool_config = _tool_config(chat, native_call_format(chat, tokenizer) or HERMES)
-    return OutputGrammar(thinking, starts_in_reasoning, tool_config, chat.schema)
+    dialect = tokenizer.dialect
+    native_format = native_call_format(chat, tokenizer)
+    tool_config = _tool_config(chat, native_format or HERMES, dialect.unprompted_calls)
+    prefills = _prefills(chat)
+    tail = ""
+    if dialect.thinking or dialect.response_template or prefills:
+        # A token holds at least one byte.
+        length = _TAIL_TOKENS + sum(len(text.encode()) for text in prefills)
+        tail = tokenizer.decode(prompt[-length:])
+
+    # Some models reason although their template has no sign of it, or has closed the reasoning.
+    # A forced reply does not get that option, since any model could then use it to write freely.
+    thinking = dialect.thinking or THINK
+    in_reasoning, prefilled, closed = _position(_own_turn(tail, prefills, thinking), thinking)
+    forced = chat.schema is not None or (tool_config and tool_config.required)
+    expected = in_reasoning or (dialect.thinking and (thinking.answer or not closed))
+    if chat.schema is not None and prefilled and not in_reasoning:
+        message = "a response_format covers the whole answer, so leave out the prefilled text"
+        raise ApiError(message, "response_format")
+
+    output_grammar = OutputGrammar(
+        thinking if expected or not forced else None,
+        in_reasoning,
+        tool_config,
+        chat.schema,
+        prefilled,
+    )
+    # The checkpoint's template knows neither our grammars' spellings nor our own format of calls.
+    template = dialect.response_template
+    if not template or output_grammar.constrained:
+        return output_grammar
+    if tool_config and not (native_format and "tool_calls" in template["fields"]):
+        return output_grammar
+    return replace(
+        output_grammar, response_template=template, prompt_tail=turn_so_far(template, tail)
+    )
 
 
-def _tool_config(chat: ChatRequest, call_format: ToolCallFormat) -> ToolConfig | None:
+def _prefills(chat: ChatRequest) -> list[str]:
+    """The texts of the assistant's turn that the reply continues: its reasoning and content."""
+    if not chat.continue_final_message:
+        return []
+    last = chat.messages[-1]
+    parts = last.content or ""
+    content = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+    return [text.strip() for text in (last.reasoning_content or "", content) if text.strip()]
+
+
+def _own_turn(tail: str, prefills: list[str], thinking: ReasoningFormat) -> str:
+    """The part of the assistant's turn that the prompt holds. Tags before it are another's text."""
+    start = len(tail)
+    for text in reversed(prefills):
+        found = tail.rfind(text, 0, start)
+        start = found if found >= 0 else start
+    before, turn = tail[:start].rstrip(), tail[start:]
+    if prefills and not turn.strip() and not before.endswith((thinking.opener, thinking.closer)):
+        return prefills[-1]  # Decoding has changed the text.
+    markers = filter(None, (thinking.opener, thinking.closer, thinking.answer))
+    return next((marker for marker in markers if before.endswith(marker)), "") + turn
+
+
+def _position(turn: str, thinking: ReasoningFormat) -> tuple[bool, bool, bool]:
+    """Whether the turn ends in the reasoning, in the middle of a text, and after the reasoning."""
+    _, closer, rest = turn.rpartition(thinking.closer)
+    # Only gpt-oss opens its reasoning again.
+    if rest.lstrip().startswith(thinking.opener) and (not closer or thinking == CHANNELS):
+        return True, bool(rest.lstrip().removeprefix(thinking.opener).strip()), False
+    return False, bool(rest.strip()), bool(closer)
+
+
+def _tool_config(
+    chat: ChatRequest, call_format: ToolCallFormat, other_format: ToolCallFormat | None = None
+) -> ToolConfig | None:
     tools = {tool.function.name: _tool_definition(tool.function) for tool in chat.tools}
     if len(tools) < len(chat.tools):
         raise ApiError("two tools have the same name", "tools")
@@ -58,35 +136,44 @@ def _tool_config(chat: ChatRequest, call_format: ToolCallFormat) -> ToolConfig |
         raise ApiError("tool_choice requires a call, but there are no tools", "tool_choice")
     if mode == "none" or not names:
         return None
-    for name in names:
-        if call_format.tagged and not _lists_its_keys(tools[name].parameters):
-            raise ApiError(
-                f"this model writes arguments one by one, so list all those of {name} under "
-                "`properties`, at the top of its parameters, with no $ref, anyOf, oneOf, allOf, "
-                "patternProperties or additionalProperties beside them",
-                "tools",
-            )
-    return ToolConfig(call_format, [tools[name] for name in names], mode == "required", parallel)
+    allowed, exclusive = [tools[name] for name in names], not isinstance(choice, str)
+    config = ToolConfig(call_format, allowed, mode == "required", parallel, exclusive, other_format)
+    unlisted = next((tool for tool in allowed if tool.strict and not _lists_its_keys(tool)), None)
+    if unlisted and _writes_keys_singly(call_format):
+        raise ApiError(
+            f"this model writes arguments one by one, so list all those of {unlisted.name} under "
+            "`properties`, with no other keyword beside them but `required` and "
+            "`additionalProperties: false`, or leave out `strict`",
+            "tools",
+        )
+    if unlisted and other_format and _writes_keys_singly(other_format):
+        return replace(config, other_format=None)
+    return config
 
 
-def _lists_its_keys(schema: dict[str, Any]) -> bool:
-    indirect = ("$ref", "anyOf", "oneOf", "allOf", "patternProperties", "additionalProperties")
-    listed = schema.get("properties", {})
-    return not any(map(schema.get, indirect)) and all(
-        k in listed for k in schema.get("required", [])
+def _writes_keys_singly(call_format: ToolCallFormat) -> bool:
+    return call_format.tagged or call_format.notation == "python"
+
+
+def _lists_its_keys(tool: ToolDefinition) -> bool:
+    return (
+        keywords(tool.root) <= {*_LISTING_KEYWORDS, "additionalProperties"}
+        and isinstance(tool.root.get("additionalProperties", False), bool)
+        and tool.properties.keys() >= set(tool.required)
     )
 
 
 def _tool_definition(function: Function) -> ToolDefinition:
     schema = function.parameters or NO_PARAMETERS
     try:
-        if msgspec.convert(schema, _FunctionParameters).type != "object":
+        if function.strict and msgspec.convert(schema, _FunctionParameters).type != "object":
             raise msgspec.ValidationError("their type must be object")
     except msgspec.ValidationError as error:
         raise ApiError(f"the parameters of {function.name} are wrong: {error}", "tools") from None
     # JSON Schema allows extra keys by default, but a function that lists its keys expects no
     # others.
-    closed = {"additionalProperties": False} if "properties" in schema else {}
-    return ToolDefinition(
-        function.name, {"type": "object"} | closed | schema, bool(function.strict)
-    )
+    tool = ToolDefinition(function.name, schema, bool(function.strict))
+    listed = "properties" in schema and tool.properties.keys() >= set(tool.required)
+    if listed and keywords(schema) <= _LISTING_KEYWORDS:
+        return replace(tool, parameters=schema | {"additionalProperties": False})
+    return tool

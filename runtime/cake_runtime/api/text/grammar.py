@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from cake_planner.errors import CakeError
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.output_grammar import OutputGrammar, to_lark
+from cake_runtime.api.text.tools import ToolDefinition
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_HELD_GRAMMAR_BYTES = 4 << 20
@@ -17,8 +18,8 @@ LEAST_GRAMMAR_BYTES = 16 << 10
 """The minimum charge for a grammar, because a matcher also grows as it consumes tokens."""
 
 # llguidance's default fuel limits the work of compiling and of each mask. A lexer state takes up to
-# 2 KB.
-_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+# 2 KB. Where arguments come before the name, one row holds an item for each key of each tool.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, max_lexer_states=50_000, verbose_errors=False)
 
 
 class GrammarBudget:
@@ -90,19 +91,20 @@ class GrammarCompiler:
         """Compiles a grammar.
 
         The schema of a non-strict tool is only a hint, so if llguidance rejects the grammar, it is
-        retried with those schemas loosened.
+        retried with those schemas loosened, and then without them.
         """
-        try:
-            return self._compile(output_grammar)
-        except ApiError:
-            if not (tool_config := output_grammar.tool_config):
-                raise
-        loose = replace(tool_config, tools=[tool.loosened() for tool in tool_config.tools])
-        return self._compile(replace(output_grammar, tool_config=loose))
+        for attempt in output_grammar, output_grammar.with_tools(ToolDefinition.loosened):
+            if attempt.uses_hints:
+                with suppress(ApiError):
+                    return self._compile(attempt)
+        return self._compile(output_grammar.with_tools(ToolDefinition.unconstrained))
 
     def _compile(self, output_grammar: OutputGrammar) -> GrammarMatcher:
         param = "tools" if output_grammar.tool_config else "response_format"
-        grammar = to_lark(output_grammar, self._special)
+        try:
+            grammar = to_lark(output_grammar, self._special)
+        except RecursionError:
+            raise ApiError("a schema cannot be enforced: it is nested too deeply", param) from None
         if len(grammar) > MAX_GRAMMAR_BYTES:
             limit = f"{MAX_GRAMMAR_BYTES >> 10} KiB"
             raise ApiError(f"the schemas make a grammar of over {limit}; send less", param)

@@ -26,6 +26,7 @@ from cake_runtime.api.text.grammar_messages import (
     frame,
 )
 from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.tools import ToolDefinition
 
 MAX_GRAMMAR_MEMORY_BYTES = 256 << 20
 """The memory that one request's grammar may take, over all its choices."""
@@ -110,7 +111,14 @@ class GrammarClient:
         The grammar's process lives until the current task ends. Each request runs in its own task.
         """
         param = "tools" if output_grammar.tool_config else "response_format"
-        answer, reader, writer = await self._open(Compile(output_grammar, choices), param)
+        try:
+            answer, reader, writer = await self._open(Compile(output_grammar, choices), param)
+        except ApiError as error:
+            if error.status != 400 or not output_grammar.uses_hints:
+                raise
+            # A schema that is only a hint may have ended the process, or taken too long.
+            bare = output_grammar.with_tools(ToolDefinition.unconstrained)
+            answer, reader, writer = await self._open(Compile(bare, choices), param)
         assert isinstance(answer, Compiled)
 
         def sender(choice: int) -> Callable[[int], None]:

@@ -1,16 +1,14 @@
 """Describes the structure of a reply, and writes the Lark grammar that enforces it. No I/O."""
 
-import json
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from cake_runtime.api.text.dialects import PARAMETER_CLOSER, PARAMETER_OPENER, ReasoningFormat
+from cake_runtime.api.text.calls_grammar import arguments_by_name, calls_after, object_start
+from cake_runtime.api.text.dialects import CHANNELS, ENVELOPE_KEYS, HARMONY, ReasoningFormat
+from cake_runtime.api.text.harmony import CHANNEL, CONSTRAIN, END, MESSAGE
+from cake_runtime.api.text.lark import SPACE, LarkRules, one_of
 from cake_runtime.api.text.tools import Schema, ToolConfig, ToolDefinition
-
-# JSON gets one fixed layout, because a model that may emit any whitespace can do so forever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_CALL_ID = r'(/, "id": "[a-zA-Z0-9]{1,32}"/)?'
 
 
 @dataclass(frozen=True)
@@ -19,123 +17,121 @@ class OutputGrammar:
 
     thinking: ReasoningFormat | None = None
     starts_in_reasoning: bool = False
-    """Whether the prompt ends with the reasoning opener."""
+    """Whether the prompt has opened the reasoning, and not closed it."""
     tool_config: ToolConfig | None = None
     schema: Schema | None = None
     """The JSON schema that the answer must match."""
+    prefilled: bool = False
+    """Whether the prompt ends in the middle of the reasoning's text, or else of the answer's."""
+    response_template: dict[str, Any] | None = None
+    """If set, this reads the reply, starting with `prompt_tail`."""
+    prompt_tail: str = ""
 
     @property
     def constrained(self) -> bool:
-        return self.tool_config is not None or self.schema is not None
+        """Whether a grammar must run. Otherwise the reply is only parsed."""
+        return self.schema is not None or bool(self.tool_config and self.tool_config.constrained)
+
+    @property
+    def uses_hints(self) -> bool:
+        """Whether the grammar follows the schema of a tool that is not strict."""
+        config = self.tool_config
+        return bool(config and config.required and not all(tool.strict for tool in config.tools))
+
+    def with_tools(self, change: Callable[[ToolDefinition], ToolDefinition]) -> "OutputGrammar":
+        if not (config := self.tool_config):
+            return self
+        return replace(self, tool_config=replace(config, tools=list(map(change, config.tools))))
 
 
 def to_lark(output_grammar: OutputGrammar, special: Mapping[str, int]) -> str:
-    """The grammar in llguidance's Lark syntax. `special` tokens match by id, never as text."""
-    return _LarkWriter(special).grammar(output_grammar)
+    """The grammar in llguidance's Lark syntax. `special` tokens match by id."""
+    rules = LarkRules(special)
+    if output_grammar.thinking == CHANNELS:
+        return rules.grammar(_messages(rules, output_grammar))
+    return rules.grammar(_ReplyWriter(rules, output_grammar).reply())
 
 
-class _LarkWriter:
-    def __init__(self, special: Mapping[str, int]) -> None:
-        self._special = special
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
-        self._rules: list[str] = []
+class _ReplyWriter:
+    def __init__(self, rules: LarkRules, output_grammar: OutputGrammar) -> None:
+        self._rules, self._grammar = rules, output_grammar
+        self._config = config = output_grammar.tool_config
+        self._calls: list[str] = []
+        self._calls_after_text: list[str] = []
+        for call_format in config.formats if config else []:
+            assert config
+            prefix = call_format.optional_prefix
+            prefix = f"{rules.literal(prefix)}?" if prefix in rules.special else ""
+            for marker, rest in calls_after(rules, config, call_format).items():
+                self._calls.append(f"{prefix} {rules.literal(marker)} {rest}")
+                if call_format.after_text:
+                    self._calls_after_text.append(f"{rules.text_through(marker)} {rest}")
 
-    def grammar(self, output_grammar: OutputGrammar) -> str:
-        thinking, tool_config = output_grammar.thinking, output_grammar.tool_config
-        reasoning = ""
-        if thinking:
-            reasoning = f"{self._text_through(thinking.closer)} GAP?"
-            if not output_grammar.starts_in_reasoning:
-                reasoning = f"({self._literal(thinking.opener)} {reasoning})?"
-        endings = (
-            [self._tool_calls(tool_config, output_grammar.schema is None)] if tool_config else []
-        )
-        if not (tool_config and tool_config.required):
-            endings.append(
-                f"{self._literal(thinking.answer if thinking else '')} {self._text(output_grammar)}"
-            )
-        start = f"start: {reasoning} ({' | '.join(endings)})"
-        return "\n".join([start, r"TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/", *self._rules])
+    def reply(self) -> str:
+        rules, grammar, answer = self._rules, self._grammar, self._rules.rule(self._answer())
+        thinking = grammar.thinking
+        if thinking and thinking.answer_closer:
+            opener, closer = rules.literal(thinking.answer), rules.literal(thinking.answer_closer)
+            answer = one_of(answer, f"{SPACE} {opener} {answer} ({SPACE} {closer})?")
+        if not thinking or (grammar.prefilled and not grammar.starts_in_reasoning):
+            return answer
+        reasoned = f"{rules.text_through(thinking.closer)} {answer}"
+        if self._calls_after_text:
+            # The parser accepts calls that end the reasoning, so these too must fit their schemas.
+            calls = one_of(*self._calls_after_text)
+            reasoned = f"{calls}* {one_of(reasoned, f'{calls} {SPACE}')}"
+        if grammar.starts_in_reasoning:
+            return reasoned
+        return one_of(f"{SPACE} {rules.literal(thinking.opener)} {reasoned}", answer)
 
-    def _text(self, output_grammar: OutputGrammar) -> str:
-        if output_grammar.schema is not None:
-            return self._json(output_grammar.schema, strict=True)
-        if output_grammar.tool_config and not output_grammar.tool_config.call_format.after_text:
-            opener = json.dumps(output_grammar.tool_config.call_format.opener)
-            self._rules.append(rf"PROSE: TEXT & ~(/\s*/ {opener} TEXT)")
-            return "PROSE"
-        return "TEXT"
+    def _answer(self) -> str:
+        config, endings = self._config, []
+        if config:
+            calls = self._rules.rule(f"{SPACE} {one_of(*self._calls)}")
+            repeats = config.parallel and config.call_format.separator is not None
+            endings.append(f"{calls}{'+' * repeats} {SPACE}")
+        if config and config.required:
+            return endings[0]
+        if self._grammar.schema is not None:
+            value = self._rules.json(self._grammar.schema, strict=True)
+            return one_of(*endings, f"{SPACE} {value}" if self._grammar.thinking else value)
+        if not config:
+            return "TEXT"
+        if self._calls_after_text:
+            calls = one_of(*self._calls_after_text)
+            return f"{calls}* TEXT" if config.parallel else one_of(f"{calls} {SPACE}", "TEXT")
+        # Text is what starts neither like a call nor like reasoning.
+        starts = [object_start(ENVELOPE_KEYS), *map(self._rules.plain, config.call_format.openers)]
+        if self._grammar.thinking:
+            starts.append(self._rules.plain(self._grammar.thinking.opener))
+        return one_of(*endings, self._rules.terminal(rf"TEXT & ~(/\s*/ {one_of(*starts)} TEXT)"))
 
-    def _tool_calls(self, tool_config: ToolConfig, allows_text: bool) -> str:
-        call_format = tool_config.call_format
-        choices = (
-            f"{self._literal(tool.name + call_format.middle)} "
-            + (
-                self._tagged_arguments(tool)
-                if call_format.tagged
-                else self._json(tool.parameters, tool.strict)
-            )
-            for tool in tool_config.tools
-        )
-        call_id = _CALL_ID if call_format.with_id else ""
-        call = self._rule(f"({' | '.join(choices)}) {call_id} {self._literal(call_format.tail)}")
-        lead, head = self._spaced(call_format.lead), self._spaced(call_format.head)
-        if allows_text and call_format.after_text and not tool_config.required:
-            opener = self._text_through(call_format.opener)
-        else:
-            optional_prefix = (
-                f"{self._literal(call_format.optional_prefix)}?"
-                if call_format.optional_prefix in self._special
-                else ""
-            )
-            opener = f"{optional_prefix} {self._literal(call_format.opener)}"
-        more = ""
-        if tool_config.parallel and call_format.separator:
-            more = f"({self._literal(call_format.separator)} {head} {call})*"
-        return f"{opener} {lead} {head} {call} {more} {self._literal(call_format.closer)}"
 
-    def _tagged_arguments(self, tool: ToolDefinition) -> str:
-        root, closer = tool.parameters, self._literal(PARAMETER_CLOSER)
-        shared = {name: root[name] for name in ("$defs", "definitions") if name in root}
-        elements = []
-        for key, schema in tool.properties.items():
-            if not tool.is_unquoted(key):
-                python_literals = [] if "enum" in schema else tool.python_literals(key)
-                alternatives = (
-                    self._json(schema | shared, tool.strict),
-                    *map(self._literal, python_literals),
-                )
-                value = f"({' | '.join(alternatives)}) {closer}"
-            elif isinstance(enum := schema.get("enum"), list):
-                value = f"({' | '.join(self._literal(f'{w}{PARAMETER_CLOSER}') for w in enum)})"
-            else:
-                value = self._text_through(PARAMETER_CLOSER)
-            element = self._rule(f"{self._literal(PARAMETER_OPENER.format(key))} {value}")
-            elements.append(element if key in root.get("required", []) else f"{element}?")
-        return " ".join(elements)
-
-    def _json(self, schema: Schema, strict: bool) -> str:
-        options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
-
-    def _text_through(self, marker: str) -> str:
-        """Matches any text up to and including the marker."""
-        if self._splitter.match(marker):
-            return f"TEXT {self._literal(marker)}"
-        return self._rule(f"TEXT {json.dumps(marker)}", "[lazy]")
-
-    def _spaced(self, text: str) -> str:
-        """Matches the text with optional leading whitespace, on which models differ."""
-        return f"{'GAP?' * text[:1].isspace()} {self._literal(text.lstrip())}"
-
-    def _literal(self, text: str) -> str:
-        return " ".join(
-            f"<[{self._special[part]}]>" if part in self._special else json.dumps(part)
-            for part in self._splitter.split(text)
-            if part
-        )
-
-    def _rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
+def _messages(rules: LarkRules, output_grammar: OutputGrammar) -> str:
+    """gpt-oss's reply: any reasoning and preambles, and then an answer or one call."""
+    config, schema = output_grammar.tool_config, output_grammar.schema
+    channel, message = rules.literal(CHANNEL), rules.literal(MESSAGE)
+    constrain = f"{SPACE} {rules.literal(CONSTRAIN)} {SPACE}"
+    content_type = rules.rule(f'(({constrain} | SPACE) ("json" | "code"))? {SPACE}')
+    aside = f'{channel} ("analysis" | "commentary")'
+    rest = f"{rules.text_through(END)} {rules.literal(CHANNELS.closer.removeprefix(END))}"
+    # A preamble is content, which has to match the schema if there is one.
+    note = aside if schema is None else f'{channel} "analysis"'
+    endings = []
+    if config:
+        for name, arguments in arguments_by_name(rules, config, HARMONY).items():
+            recipient = f"{SPACE} {rules.plain(f'to=functions.{name}')}"
+            header = one_of(f"{recipient} {SPACE} {aside}", f"{aside} {recipient}")
+            endings.append(f"{header} {content_type} {message} {SPACE} {arguments}")
+    free = schema is None and not (config and config.required)
+    if free:
+        endings.append(f'{channel} ("final" | "commentary") {message} TEXT')
+    elif schema is not None and not (config and config.required):
+        value = rules.json(schema, strict=True)
+        endings.append(f'{channel} "final" {content_type} {message} {value}')
+    reply = f"({note} {message} {rest})* {one_of(*endings)}"
+    if output_grammar.starts_in_reasoning:
+        return f"{rest} {reply}"
+    if output_grammar.prefilled:
+        return one_of(f"{rest} {reply}", *["TEXT"] * free)
+    return reply

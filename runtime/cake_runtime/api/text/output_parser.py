@@ -1,161 +1,150 @@
 """The streaming tool call parser and reasoning parser.
 
 It splits a reply's text into reasoning, content and tool calls as the text arrives, in the formats
-that dialects.py defines. It does no I/O.
+that dialects.py defines. The result does not depend on how the text is cut. It does no I/O.
 """
 
-import json
-import re
-from collections.abc import Generator
-from typing import Literal, NamedTuple, TypeVar
+from dataclasses import replace
 
-from cake_runtime.api.text.dialects import PARAMETER_CLOSER, PARAMETER_OPENER
+from cake_runtime.api.text.call_reader import CallReader
+from cake_runtime.api.text.dialects import CHANNELS, ReasoningFormat
+from cake_runtime.api.text.harmony import read_messages
+from cake_runtime.api.text.literals import is_json
 from cake_runtime.api.text.output_grammar import OutputGrammar
-from cake_runtime.api.text.tools import ToolConfig, ToolDefinition
-
-PartKind = Literal["reasoning_content", "content", "name", "arguments"]
-_T = TypeVar("_T")
-_ParseStep = Generator[None, None, _T]
-"""A parsing step. It yields whenever it needs more text."""
-MAX_HELD_CHARACTERS = 1024
-"""Text that may belong to a marker is held back, and is scanned again for each token."""
-
-
-class OutputPart(NamedTuple):
-    kind: PartKind
-    """A part of kind "name" starts a new tool call."""
-    text: str
+from cake_runtime.api.text.parts import OutputPart as OutputPart
+from cake_runtime.api.text.parts import PartCollector
+from cake_runtime.api.text.parts import PartKind as PartKind
+from cake_runtime.api.text.response_template import TemplateReader
+from cake_runtime.api.text.scanner import MAX_HELD_CHARACTERS as MAX_HELD_CHARACTERS
+from cake_runtime.api.text.scanner import Scanner, Step, finish
 
 
 class OutputParser:
     """Parses reasoning and tool calls incrementally. Each `push` resumes one generator."""
 
     def __init__(self, output_grammar: OutputGrammar) -> None:
-        self._text = ""
-        self._kind: PartKind | None = "content"
-        """The kind that the buffered text gets if the reply ends here. None discards it."""
-        self._parts: list[OutputPart] = []
-        self._steps = self._parse(output_grammar)
+        self._grammar, self._scanner = output_grammar, Scanner()
+        self._parts = PartCollector(output_grammar.tool_config)
+        self._formats = output_grammar.tool_config.formats if output_grammar.tool_config else []
+        self._triggers = {t: each for each in self._formats for t in each.triggers}
+        self._steps = self._read()
 
     def push(self, piece: str) -> list[OutputPart]:
-        self._text += piece
-        self._parts = []
-        next(self._steps)
-        return self._parts
+        self._scanner.feed(piece)
+        next(self._steps, None)
+        return self._parts.drain()
 
     def flush(self) -> list[OutputPart]:
-        return [OutputPart(self._kind, self._text)] if self._kind and self._text else []
+        """Ends the reply. The last parts may hold a whole call."""
+        self._scanner.end()
+        finish(self._steps)
+        self._parts.close()
+        return self._parts.drain()
 
-    def _parse(self, output_grammar: OutputGrammar) -> _ParseStep[None]:
-        thinking, tool_config = output_grammar.thinking, output_grammar.tool_config
-        answering = False
-        if thinking:
-            if output_grammar.starts_in_reasoning or (yield from self._skip(thinking.opener)):
-                self._kind = "reasoning_content"
-                yield from self._skip_space()
-                yield from self._emit_until(thinking.closer)
-                self._kind = "content"
-                yield from self._skip_space()
-            answering = bool(thinking.answer) and (yield from self._skip(thinking.answer))
-        if tool_config and not answering:
-            if tool_config.call_format.after_text and output_grammar.schema is None:
-                yield from self._emit_until(tool_config.call_format.opener)
-                yield from self._parse_tool_calls(tool_config)
-            elif (yield from self._skip(tool_config.call_format.opener)):
-                yield from self._parse_tool_calls(tool_config)
-        while True:
-            self._emit(len(self._text))
-            yield
+    def _read(self) -> Step[None]:
+        grammar, scanner, parts = self._grammar, self._scanner, self._parts
+        thinking = grammar.thinking
+        if grammar.starts_in_reasoning and not grammar.prefilled:
+            parts.markup()
+        if grammar.response_template:
+            reader = TemplateReader(grammar, parts, self._parse_markup)
+            yield from scanner.until((), reader.push)
+            reader.flush()
+        elif thinking == CHANNELS:
+            unfinished = parts.content if grammar.prefilled else None
+            yield from read_messages(
+                scanner, parts, parts.reasoning if grammar.starts_in_reasoning else unfinished
+            )
+        else:
+            opened = thinking and not grammar.prefilled and (yield from self._skip(thinking.opener))
+            if thinking and (opened or grammar.starts_in_reasoning):
+                yield from self._reasoning(thinking)
+            yield from self._answer(thinking)
 
-    def _parse_tool_calls(self, tool_config: ToolConfig) -> _ParseStep[None]:
-        call_format = tool_config.call_format
-        tools = {tool.name: tool for tool in tool_config.tools}
-        names = "|".join(map(re.escape, tools))
-        header = re.compile(
-            f"{re.escape(call_format.head.lstrip())}({names}){re.escape(call_format.middle)}"
-        )
-        # A model can spell the opener out of ordinary tokens, which the grammar treats as text. The
-        # opener is put back, so that it counts as content if no call follows.
-        self._text = call_format.opener + self._text
-        self._kind = None if tool_config.required else "content"
-        while True:
-            while not (found := header.search(self._text)):
-                self._emit(max(len(self._text) - MAX_HELD_CHARACTERS, 0))
-                yield
-            self._parts.append(OutputPart("name", found[1]))
-            self._text, self._kind = self._text[found.end() :], None
-            if call_format.tagged:
-                yield from self._parse_tagged_arguments(tools[found[1]], call_format.tail)
-            else:
-                yield from self._parse_json_arguments()
+    def _skip(self, marker: str) -> Step[bool]:
+        if found := bool(marker) and (yield from self._scanner.skip_words(marker)):
+            self._parts.markup()
+        return found
 
-    def _parse_json_arguments(self) -> _ParseStep[None]:
-        depth, quoted, escaped = 0, False, False
-        while True:
-            for end, character in enumerate(self._text, 1):
-                if escaped or character == "\\":
-                    escaped = not escaped
-                elif character == '"':
-                    quoted = not quoted
-                elif not quoted and character in "{}":
-                    depth += 1 if character == "{" else -1
-                    if not depth:
-                        self._emit(end, "arguments")
-                        return
-            self._emit(len(self._text), "arguments")
-            yield
+    def _reasoning(self, thinking: ReasoningFormat) -> Step[None]:
+        # A scanner of its own keeps an unfinished call from running past the end of the reasoning.
+        scanner, parts, thoughts = self._scanner, self._parts, Scanner()
+        steps = self._thoughts(thoughts)
 
-    def _parse_tagged_arguments(self, tool: ToolDefinition, tail: str) -> _ParseStep[None]:
-        opener = re.compile(PARAMETER_OPENER.format("(.*)"))
-        separator = ""
-        self._parts.append(OutputPart("arguments", "{"))
-        while not self._text.startswith(tail):
-            if not (found := opener.match(self._text)):
-                yield
+        def forward(text: str) -> None:
+            thoughts.feed(text)
+            next(steps)
+
+        closer = yield from scanner.until([thinking.closer], forward)
+        scanner.take(len(closer))
+        thoughts.end()
+        text, calls = finish(steps)
+        if calls and (yield from self._stand(calls)):
+            _replay(calls, parts)
+        else:
+            parts.reasoning(text)
+        if closer:
+            parts.markup()
+
+    def _thoughts(self, scanner: Scanner) -> Step[tuple[str, list[OutputPart]]]:
+        """Emits the reasoning, except for calls at its end. Returns their text and their parts."""
+        emit = self._parts.reasoning
+        while trigger := (yield from scanner.until(list(self._triggers), emit)):
+            start, drafts = scanner.mark(), PartCollector(self._grammar.tool_config)
+            while trigger:
+                stray = yield from CallReader(scanner, self._triggers[trigger], drafts).read()
+                if stray:
+                    break
+                yield from scanner.space()
+                if not (yield from scanner.peek()):
+                    return scanner.since(start), drafts.drain()
+                trigger = yield from scanner.ahead(*self._triggers)
+            emit(scanner.since(start))
+        return "", []
+
+    def _stand(self, calls: list[OutputPart]) -> Step[bool]:
+        """Whether calls that end the reasoning are meant, and are not a draft for the answer."""
+        yield from self._scanner.space()
+        if not (yield from self._scanner.peek()):
+            return True
+        arguments = "".join(part.text if part.kind == "arguments" else "," for part in calls)
+        valid = is_json(f"[null{arguments}]")
+        return valid and not (yield from self._scanner.ahead(*self._triggers))
+
+    def _answer(self, thinking: ReasoningFormat | None) -> Step[None]:
+        scanner, parts = self._scanner, self._parts
+        closer = ""
+        if thinking and (self._grammar.prefilled or (yield from self._skip(thinking.answer))):
+            closer = thinking.answer_closer
+        if self._formats and not self._grammar.prefilled:
+            parts.content((yield from scanner.space()))
+        for each in self._formats:
+            if not each.after_text and (yield from scanner.ahead(each.opener or "{")):
+                parts.content((yield from CallReader(scanner, each, parts).read()))
+        triggers = {text: each for text, each in self._triggers.items() if each.after_text}
+        # The strings of a JSON answer may hold anything.
+        if self._grammar.schema is not None and not (yield from scanner.ahead(*triggers)):
+            triggers = {}
+        while marker := (yield from scanner.until([*triggers, closer], parts.content)):
+            if marker in triggers:
+                parts.content((yield from CallReader(scanner, triggers[marker], parts).read()))
                 continue
-            key, self._text = found[1], self._text[found.end() :]
-            value = tool.as_json(key, (yield from self._read_until(PARAMETER_CLOSER)))
-            self._parts.append(OutputPart("arguments", f"{separator}{json.dumps(key)}: {value}"))
-            separator = ", "
-        self._parts.append(OutputPart("arguments", "}"))
+            text = scanner.take(len(marker)) + (yield from scanner.space())
+            if (yield from scanner.peek()) and not (yield from scanner.ahead(*triggers)):
+                parts.content(text)
 
-    def _read_until(self, marker: str) -> _ParseStep[str]:
-        """Consumes the text up to the end of the marker, and returns what came before it."""
-        pieces = []
-        while marker not in self._text:
-            pieces.append(self._text[: -len(marker)])
-            self._text = self._text[-len(marker) :]
-            yield
-        last, _, self._text = self._text.partition(marker)
-        return "".join(pieces) + last
+    def _parse_markup(self, text: str) -> None:
+        """Reads the markup of a call that the checkpoint's response template has rejected."""
+        grammar = self._grammar
+        channels = CHANNELS if grammar.thinking == CHANNELS else None
+        tool_config = grammar.tool_config and replace(grammar.tool_config, parallel=True)
+        parser = OutputParser(OutputGrammar(channels, False, tool_config))
+        _replay(parser.push(text) + parser.flush(), self._parts)
 
-    def _skip(self, marker: str) -> _ParseStep[bool]:
-        """Consumes the marker if it comes next, and returns whether it did."""
-        while not (text := self._text.lstrip()).startswith(marker):
-            if not marker.startswith(text) or len(self._text) > MAX_HELD_CHARACTERS:
-                return False
-            yield
-        self._text = text.removeprefix(marker)
-        return True
 
-    def _skip_space(self) -> _ParseStep[None]:
-        while not (text := self._text.lstrip()):
-            self._text = ""
-            yield
-        self._text = text
-
-    def _emit_until(self, marker: str) -> _ParseStep[None]:
-        """Emits the text before the marker. Drops the marker and the whitespace before it."""
-        while marker not in self._text:
-            cuts = range(max(len(self._text) - len(marker), 0), len(self._text) + 1)
-            safe = next(cut for cut in cuts if marker.startswith(self._text[cut:]))
-            self._emit(max(len(self._text[:safe].rstrip()), safe - MAX_HELD_CHARACTERS))
-            yield
-        before, _, after = self._text.partition(marker)
-        self._emit(len(before.rstrip()))
-        self._text = after
-
-    def _emit(self, length: int, kind: PartKind | None = None) -> None:
-        if length and (kind := kind or self._kind):
-            self._parts.append(OutputPart(kind, self._text[:length]))
-        self._text = self._text[length:]
+def _replay(found: list[OutputPart], parts: PartCollector) -> None:
+    for kind, text in found:
+        if kind == "name":
+            parts.call(text)
+        else:
+            (parts.arguments if kind == "arguments" else parts.content)(text)

@@ -17,6 +17,7 @@ from cake_runtime.api.text.dialects import Dialect
 from cake_runtime.api.text.grammar import GrammarCompiler
 from cake_runtime.api.text.grammar_client import GrammarClient
 from cake_runtime.api.text.grammar_messages import Vocabulary
+from cake_runtime.api.text.response_template import usable_template
 from cake_runtime.api.text.tokenizer_loader import GenerationConfig as GenerationConfig
 from cake_runtime.api.text.tokenizer_loader import load_tokenizer
 
@@ -42,7 +43,9 @@ class Tokenizer:
         self._control = {*self._tokenizer.chat_control_tokens, *self._tokenizer.all_special_tokens}
         self._added = self._tokenizer.get_added_vocab()
         self._variables = _variables(self._tokenizer)
-        self.dialect = Dialect.of(str(self._tokenizer.chat_template))
+        self.dialect = Dialect.of(
+            self._tokenizer.chat_template or "", usable_template(self._tokenizer.response_template)
+        )
         self._decoder = _decoder(self._tokenizer, self.dialect.markup)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         config = text_config(checkpoint.config)

@@ -6,80 +6,117 @@ from dataclasses import dataclass
 from typing import Any
 
 from cake_runtime.api.text.dialects import HERMES, ToolCallFormat
+from cake_runtime.api.text.literals import as_string, string_in, to_json
+from cake_runtime.api.text.schemas import Schema as Schema
+from cake_runtime.api.text.schemas import branches_of, dereferenced, keywords, members_of, types_of
 
-Schema = dict[str, Any]
 Message = dict[str, Any]
 
-_ANNOTATIONS = {"type", "enum", "title", "description", "default", "examples"}
-_PYTHON_LITERALS = {
-    "True": ("boolean", "true"),
-    "False": ("boolean", "false"),
-    "None": ("null", "null"),
+_CONSTANT_TYPES = {"True": "boolean", "False": "boolean", "None": "null"}
+_TYPES_BY_INITIAL = {
+    '"': "string",
+    "{": "object",
+    "[": "array",
+    "t": "boolean",
+    "f": "boolean",
+    "n": "null",
 }
-"""Python literals that chat templates write in tagged arguments, with their JSON type and form."""
 
 
 @dataclass(frozen=True)
 class ToolDefinition:
-    """A function that the model may call, with the JSON schema of its parameters."""
+    """A function that the model may call. Unless it is strict, its schema may be any object."""
 
     name: str
     parameters: Schema
     strict: bool = False
 
     @property
+    def root(self) -> Schema:
+        """The schema of the parameters, after any reference at its top."""
+        return dereferenced(self.parameters, self.parameters)
+
+    @property
     def properties(self) -> dict[str, Schema]:
-        given = self.parameters.get("properties", {})
-        return {key: schema if isinstance(schema, dict) else {} for key, schema in given.items()}
+        return {key: self._schema(key) for key in self._listed}
+
+    @property
+    def required(self) -> list[str]:
+        keys = self.root.get("required")
+        return [key for key in keys if isinstance(key, str)] if isinstance(keys, list) else []
+
+    def types(self, key: str) -> set[str]:
+        """The JSON types of an argument. Empty if it may have any."""
+        each = [types_of(branch) for branch in self._branches(key)]
+        return set().union(*each) if all(each) else set()
+
+    def choices(self, key: str) -> list[str] | None:
+        """The strings that an argument may be, or None if it is not limited to a list of them."""
+        listed = [members_of(b) for b in self._branches(key) if "string" in types_of(b)]
+        if not listed or None in listed:
+            return None
+        return [each for members in listed for each in members or [] if isinstance(each, str)]
 
     def is_unquoted(self, key: str) -> bool:
-        """Whether a tagged argument has no quotes, as with plain and nullable strings."""
-        return [kind for kind in self._types(key) if kind != "null"] == ["string"]
+        """Whether a tagged argument has no quotes, as with plain and nullable strings.
+
+        A grammar can enforce more than a type and an enum only on a string in quotes.
+        """
+        plain = all(keywords(b) <= {"type", "enum", "const"} for b in self._branches(key))
+        return self.types(key) - {"null"} == {"string"} and (plain or not self.strict)
 
     def python_literals(self, key: str) -> list[str]:
         """The Python literals that a tagged argument may use in place of JSON."""
-        schema, types = self.properties[key], self._types(key)
-        if not schema:
-            return list(_PYTHON_LITERALS)
-        if isinstance(branches := schema.get("anyOf"), list) and {"type": "null"} in branches:
-            types = [*types, "null"]
-        return [literal for literal, (kind, _) in _PYTHON_LITERALS.items() if kind in types]
+        branches = self._branches(key)
+        if any(not keywords(branch) for branch in branches):
+            return list(_CONSTANT_TYPES)
+        free = {kind for b in branches if keywords(b) == {"type"} for kind in types_of(b)}
+        return [literal for literal, kind in _CONSTANT_TYPES.items() if kind in free]
 
     def as_json(self, key: str, text: str) -> str:
-        """Converts the text of a tagged argument to JSON."""
-        if not self.is_unquoted(key):
-            return _PYTHON_LITERALS[text][1] if text in _PYTHON_LITERALS else text
-        null = text in ("None", "null") and "null" in self._types(key)
-        if isinstance(members := self.properties[key].get("enum"), list) and text in members:
-            null = False
-        return json.dumps(None if null else text, ensure_ascii=False)
-
-    def _types(self, key: str) -> list[Any]:
-        """The JSON types of an argument.
-
-        Empty if its schema has constraints to enforce beyond a type and an enum.
-        """
-        match self.parameters.get("properties", {}).get(key):
-            case {"type": types, **rest}:
-                types = types if isinstance(types, list) else [types]
-            case {"anyOf": [{"type": one, **more}, {"type": other, **others}], **rest}:
-                types = [] if more or others else [one, other]
-            case _:
-                return []
-        return [] if self.strict and rest.keys() - _ANNOTATIONS else types
+        """Converts the text of a tagged argument to JSON. What fits no other type is a string."""
+        types, choices = self.types(key), self.choices(key) or []
+        for spelling in text, text.strip(), string_in(text):
+            if spelling in choices:
+                return as_string(spelling or "")
+        if converted := to_json(text):
+            others = types - {"string"} if self.is_unquoted(key) else types
+            if "string" not in types or _fits(converted, others):
+                return converted
+        return as_string(text)
 
     def loosened(self) -> "ToolDefinition":
         """A copy that accepts any value for each key. A strict tool is returned unchanged."""
         if self.strict:
             return self
         values = {
-            key: {"type": self._types(key)} if self.is_unquoted(key) else {}
-            for key in self.properties
+            key: {"type": "string"} if self.is_unquoted(key) else {} for key in self.properties
         }
-        required = self.parameters.get("required", [])
         return ToolDefinition(
-            self.name, {"type": "object", "properties": values, "required": required}
+            self.name, {"type": "object", "properties": values, "required": self.required}
         )
+
+    def unconstrained(self) -> "ToolDefinition":
+        """A copy that accepts any arguments. A strict tool is returned unchanged."""
+        return self if self.strict else ToolDefinition(self.name, {"type": "object"})
+
+    @property
+    def _listed(self) -> Schema:
+        listed = self.root.get("properties")
+        return listed if isinstance(listed, dict) else {}
+
+    def _schema(self, key: str) -> Schema:
+        schema = self._listed.get(key)
+        return schema if isinstance(schema, dict) else {}
+
+    def _branches(self, key: str) -> list[Schema]:
+        return branches_of(self._schema(key), self.parameters)
+
+
+def _fits(converted: str, types: set[str]) -> bool:
+    """Whether a JSON text has one of the types."""
+    number = "integer" if converted.lstrip("-").isdigit() and "integer" in types else "number"
+    return _TYPES_BY_INITIAL.get(converted[0], number) in types
 
 
 @dataclass(frozen=True)
@@ -90,6 +127,18 @@ class ToolConfig:
     tools: Sequence[ToolDefinition]
     required: bool = False
     parallel: bool = True
+    exclusive: bool = False
+    """Whether a call to any other tool is text. Otherwise the client gets it, and can object."""
+    other_format: ToolCallFormat | None = None
+    """A format that the model may use although the prompt asks for `call_format`."""
+
+    @property
+    def formats(self) -> list[ToolCallFormat]:
+        return [self.call_format, *filter(None, [self.other_format])]
+
+    @property
+    def constrained(self) -> bool:
+        return self.required or any(tool.strict for tool in self.tools)
 
 
 def with_instructions(messages: Sequence[Message], tools: Sequence[Schema]) -> list[Message]:

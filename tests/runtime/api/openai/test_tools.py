@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import openai
@@ -6,6 +7,7 @@ import pytest
 from cake_runtime.api.text import grammar
 from cake_runtime.api.text.tools import ToolDefinition
 from tests.runtime.api.scripted_model import serve_scripted_model
+from tests.runtime.api.text import families
 
 WEATHER = {
     "type": "object",
@@ -21,6 +23,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": WEATHER}},
     {"type": "function", "function": {"name": "weather_now"}},
 ]
+STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 ARGUMENTS = {"city": 'Zü}rich "東京"\\', "unit": "C", "days": [1, 2]}
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
 ONE, BOTH = [("weather", ARGUMENTS)], [("weather", ARGUMENTS), ("weather_now", {})]
@@ -122,6 +125,10 @@ async def complete(rig, runner, script, messages=({"role": "user", "content": "H
     return first
 
 
+def function(name, parameters, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters} | fields}
+
+
 def raises_masked():
     return pytest.raises(openai.InternalServerError, match="MaskedToken")
 
@@ -142,8 +149,8 @@ async def test_each_format_for_each_tool_choice(rig, smollm, tmp_path, family):
     assert "weather" not in runner.prompt
     for script, choice in [
         (lead + answer, "required"),
-        (call_reply.replace("weather", "whether"), "auto"),
-        (call_reply.replace("[1, 2]", "[true]"), "auto"),
+        (call_reply.replace("weather", "whether"), "required"),
+        (call_reply.replace("[1, 2]", "[true]"), "required"),
         (call_reply, {"type": "function", "function": {"name": "weather_now"}}),
     ]:
         with raises_masked():
@@ -158,6 +165,119 @@ async def test_each_format_for_each_tool_choice(rig, smollm, tmp_path, family):
     await complete(rig, runner, lead + "Wet.", history, tools=TOOLS)
     as_text = f"assistant: {HERMES};user: <tool_response>\nrain\n</tool_response>;"
     assert runner.prompt.endswith("assistant: C;tool: rainc1;" if markers else as_text)
+
+
+READ_FILE = {
+    "type": "object",
+    "properties": {
+        "offset": {"type": "integer"},
+        "path": {"type": "string"},
+        "limit": {"type": "integer"},
+        "mode": {"enum": ["text", "bytes"]},
+    },
+    "required": ["path"],
+}
+READ = {"path": "São", "limit": 5, "offset": 9, "mode": "text"}
+COMPACT = json.dumps(READ, separators=(",", ":"))
+READ_TAGS = families.qwen_xml("read_file", READ)
+NEXT = "<|end|><|start|>assistant"
+LLAMA_CALL = {"name": "read_file", "parameters": READ}
+
+# For each family, replies that call read_file, with their reasoning and their content.
+NATURAL_CALLS = {
+    "hermes": [(f'<tool_call>{{"name":"read_file","arguments":{COMPACT}}}</tool_call>', None, "")],
+    "gpt-oss": [
+        (f"<|channel|>commentary to=functions.read_file json<|message|>{COMPACT}", None, ""),
+        (
+            f"{ANALYSIS}<|channel|>commentary<|message|>Reading.{NEXT} to=functions.read_file"
+            f"<|channel|>commentary <|constrain|>json<|message|>{COMPACT}",
+            "Hm.",
+            "Reading.",
+        ),
+        (f"<|channel|>analysis to=functions.read_file<|message|>{COMPACT}", None, ""),
+    ],
+    "llama": [
+        (json.dumps({"type": "function"} | LLAMA_CALL), None, ""),
+        (json.dumps(LLAMA_CALL, indent=4), None, ""),
+    ],
+    "qwen xml": [
+        (READ_TAGS.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>"), None, ""),
+        (f"<think>Hm.\n{READ_TAGS}", "Hm.", ""),
+    ],
+    "deepseek v3": [],
+    "granite 3.3": [],
+    "olmo 3": [],
+    "mistral small 3.2": [],
+    "gemma 4": [],
+    "glm": [],
+    "kimi": [],
+}
+
+
+@pytest.mark.parametrize("family", NATURAL_CALLS)
+async def test_calls_as_models_write_them_with_or_without_a_grammar(rig, smollm, tmp_path, family):
+    markers, write, _ = families.FAMILIES[family]
+    chat_template = template("") + f"{{# {markers} <think> #}}"
+    runner = await serve_scripted_model(
+        rig, smollm, tmp_path, chat_template, families.SPECIAL_TOKENS
+    )
+    calls = [("read_file", READ)]
+    for script, reasoning, content in [(write(calls), None, ""), *NATURAL_CALLS[family]]:
+        for strict, choice in (False, "auto"), (True, "auto"), (False, "required"):
+            tools = [function("read_file", READ_FILE, strict=strict)]
+            reply = await complete(rig, runner, script, tools=tools, tool_choice=choice)
+            assert reply == (reasoning, content, calls, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("markers", "script"),
+    [
+        (FINAL, f"{ANALYSIS}<|channel|>commentary<|message|>Hello"),
+        ("<think></think><response></response>", "<think>Hm.</think><response>Hello</response>"),
+        ("<|channel>thought", "<|channel>thought\nHm.\n<channel|>Hello"),
+        ("no sign of reasoning", "<think>\nHm.\n</think>\n\nHello"),
+    ],
+)
+async def test_no_markup_reaches_the_content(rig, smollm, tmp_path, markers, script):
+    runner = await serve_scripted_model(
+        rig, smollm, tmp_path, template(markers), families.SPECIAL_TOKENS
+    )
+    for options in {}, {"tools": TOOLS}, {"tools": STRICT}:
+        assert await complete(rig, runner, script, **options) == ("Hm.", "Hello", [], "stop")
+    answer = r'{"city":"S\u00e3o"}'
+    plain = FINAL + answer if markers == FINAL else answer
+    reply = await complete(rig, runner, plain, response_format={"type": "json_object"})
+    assert reply == (None, answer, [], "stop")
+
+
+async def test_a_checkpoints_own_response_template_reads_its_replies(rig, smollm, tmp_path):
+    response_template = {
+        "start_anchor": ";bot:",
+        "fields": {
+            "thinking": {"open": "<|muse|>", "close": "<|say|>"},
+            "tool_calls": {
+                "open_pattern": r"<\|do\|>(?P<name>\w+)",
+                "close": "<|done|>",
+                "content": "kv-lines",
+                "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+            },
+            "content": {},
+        },
+    }
+    runner = await serve_scripted_model(
+        rig,
+        smollm,
+        tmp_path,
+        template("unknown") + "bot:<|muse|>",
+        ["<|muse|>", "<|say|>", "<|do|>", "<|done|>"],
+        response_template,
+    )
+    script = "Hm.<|say|>Look.\n<|do|>weather\ndays: [1]\ncity: 7<|done|>"
+    calls = [("weather", {"days": [1], "city": "7"})]
+    reply = await complete(rig, runner, script, tools=TOOLS)
+    assert reply == ("Hm.", "Look.", calls, "tool_calls") and "has weather;" in runner.prompt
+    reply = await complete(rig, runner, HERMES, tools=TOOLS, tool_choice="required")
+    assert reply[2] == ONE and "You can call" in runner.prompt
 
 
 @pytest.mark.parametrize("special", [TAGS, []])
@@ -179,10 +299,14 @@ async def test_reasoning_text_calls_and_schemas_together(rig, smollm, tmp_path, 
         (reasoning + '{"a": " <b"}', {"tools": TOOLS} | as_json, '{"a": " <b"}', []),
     ]:
         assert (await complete(rig, runner, script, **options))[:3] == ("A <b> c.", content, calls)
+    single = {"tools": TOOLS, "parallel_tool_calls": False}
+    assert (await complete(rig, runner, f"{HERMES}\n{HERMES_NOW}", **single))[2] == ONE
+    offered = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NAMED]}}
+    reply = await complete(rig, runner, HERMES_NOW, tools=TOOLS, tool_choice=offered)
+    assert reply == (None, HERMES_NOW, [], "stop")
     assert await complete(rig, runner, "<thin") == (None, "<thin", [], "stop")
     assert await complete(rig, runner, "<think>So </th") == ("So </th", "", [], "stop")
     for script, options in [
-        (f"{HERMES}\n{HERMES_NOW}", {"tools": TOOLS, "parallel_tool_calls": False}),
         (HERMES_NOW, {"tools": TOOLS, "tool_choice": allowed}),
         (f"{reasoning}Hello", as_json),
         ('{"a": 1', as_json),
@@ -215,7 +339,7 @@ async def test_unsupported_schemas_tools_and_messages_are_refused(rig, smollm, t
         (schema(**{"$ref": "#/$defs/none"}), "cannot be enforced"),
         (schema(description="x" * 300_000), "256 KiB"),
         (tool(strict=True, parameters={"properties": {"a": unique}}), "uniqueItems"),
-        (tool(parameters={"type": "string"}), "must be object"),
+        (tool(strict=True, parameters={"type": "string"}), "must be object"),
         (tool(parameters={"properties": {"<|im_end|>": {}}}), "control token"),
         (tool(name='a"b'), "regex"),
         ({"tools": TOOLS * 2}, "same name"),
@@ -239,7 +363,10 @@ async def test_unsupported_schemas_tools_and_messages_are_refused(rig, smollm, t
     odd = {"properties": {"city": {"type": "string", "pattern": "^(?!x)"}}}
     with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
         await rig.ask("Hi", 1, **tool(name="weather", parameters=odd, strict=True))
-    assert (await complete(rig, runner, HERMES, **tool(name="weather", parameters=odd)))[2] == ONE
+    for parameters, choice in itertools.product([odd, {"type": "string"}], ["auto", "required"]):
+        options = tool(name="weather", parameters=parameters) | {"tool_choice": choice}
+        script = '<tool_call>{"name": "weather", "arguments": {"city": "x"}}</tool_call>'
+        assert (await complete(rig, runner, script, **options))[2] == [("weather", {"city": "x"})]
 
 
 def test_python_literals_in_optional_loosened_and_enum_arguments():
@@ -270,7 +397,7 @@ async def test_tagged_arguments_accept_python_literals_and_only_listed_keys(rig,
     }
 
     def tools(**parameters):
-        return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+        return [function("f", parameters, strict=True)]
 
     listed = tools(properties={key: schema for key, (schema, _, _) in cases.items()})
     tags = "".join(f"<parameter={k}>\n{text}\n</parameter>\n" for k, (_, text, _) in cases.items())
@@ -284,7 +411,7 @@ async def test_tagged_arguments_accept_python_literals_and_only_listed_keys(rig,
     )
     with raises_masked():
         await complete(rig, runner, script.replace("True", "None"), tools=listed)
-    for unlisted in {"anyOf": [WEATHER]}, {"required": ["a"]}, {"additionalProperties": True}:
+    for unlisted in {"anyOf": [WEATHER]}, {"required": ["a"]}, {"additionalProperties": optional}:
         with pytest.raises(openai.BadRequestError, match="one by one"):
             await rig.ask("Hi", 1, tools=tools(**unlisted))
 
@@ -298,15 +425,18 @@ async def test_the_grammar_budget_is_enforced_and_released_when_replies_end(
     large = {"type": "json_schema", "json_schema": {"schema": {"title": "x" * 17_000}}}
     with monkeypatch.context() as stalled:
         stalled.setattr(rig.engine, "_fill_pipeline", lambda: None)
-        stream = await rig.ask("Hi", 1, tools=TOOLS, stream=True)
-        for options in {"tools": TOOLS, "n": 2}, {"response_format": large}:
+        stream = await rig.ask("Hi", 1, tools=STRICT, stream=True)
+        for options in {"tools": STRICT, "n": 2}, {"response_format": large}:
             body = {"messages": [{"role": "user", "content": "Hi"}], **options}
             async with rig.http.post("/v1/chat/completions", json=body) as response:
                 assert response.status == 429 and "too many replies" in await response.text()
+        free = await rig.ask("Hi", 1, tools=TOOLS, n=2, stream=True)
+        assert free.response.status_code == 200
+        await free.close()
     rig.engine._fill_pipeline()
     assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
     for _ in range(2):
-        assert len((await rig.ask("Hi", 1, tools=TOOLS, n=2)).choices) == 2
+        assert len((await rig.ask("Hi", 1, tools=STRICT, n=2)).choices) == 2
 
 
 async def test_one_request_cannot_take_the_whole_grammar_budget(rig, smollm, tmp_path, monkeypatch):
@@ -315,8 +445,7 @@ async def test_one_request_cannot_take_the_whole_grammar_budget(rig, smollm, tmp
     large = {"type": "json_schema", "json_schema": {"schema": {"title": "x" * 261_500}}}
     monkeypatch.setattr(rig.engine, "_fill_pipeline", lambda: None)
     repeated = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NAMED] * 128}}
-    described = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
-    described[0]["function"]["parameters"] = WEATHER | {"title": "x" * 4000}
+    described = [function("weather", WEATHER | {"title": "x" * 4000}, strict=True)]
     for options in {"response_format": large}, {"tools": described, "tool_choice": repeated}:
         stream = await rig.ask("Hi", 1, n=16, stream=True, **options)
         assert stream.response.status_code == 200

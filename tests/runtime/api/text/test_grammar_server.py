@@ -58,10 +58,18 @@ async def open_stream(rig, runner, server, schema=WORDS):
 async def test_a_schema_that_crashes_llguidance_gets_400(rig, serve):
     runner, _ = await serve()
     tool = {"type": "function", "function": {"name": "f", "parameters": CHAIN}}
-    for options in formatted(CHAIN), {"tools": [tool]}:
+    strict = tool | {"function": tool["function"] | {"strict": True}}
+    for options in formatted(CHAIN), {"tools": [strict]}:
         with pytest.raises(openai.BadRequestError, match="nested too deeply") as refusal:
             await rig.ask("Hi", 1, **options)
         assert refusal.value.param in options
+    # With `minItems`, llguidance gets the whole chain, and its crash takes the process with it.
+    tool["function"]["parameters"] = CHAIN | {
+        "properties": {"first": {"$ref": "#/$defs/0", "minItems": 0}}
+    }
+    runner.set_script('<tool_call>{"name": "f", "arguments": {}}</tool_call>')
+    reply = await rig.ask("Hi", 40, tools=[tool], tool_choice="required")
+    assert reply.choices[0].finish_reason == "tool_calls"
     await expect_words(rig, runner)
 
 

@@ -18,6 +18,7 @@ from cake_runtime.api.text.grammar import GrammarCompiler
 from cake_runtime.api.text.grammar_client import GrammarClient
 from cake_runtime.api.text.grammar_messages import Vocabulary
 from cake_runtime.api.text.infill import InfillFormat
+from cake_runtime.api.text.response_template import usable_template
 from cake_runtime.api.text.template_probe import probe
 from cake_runtime.api.text.tokenizer_loader import GenerationConfig as GenerationConfig
 from cake_runtime.api.text.tokenizer_loader import load_tokenizer
@@ -41,7 +42,9 @@ class Tokenizer:
         self.chat_template = self._template.source
         self.traits = probe(self._template)
         self._added = self._tokenizer.get_added_vocab()
-        self.dialect = Dialect.of(str(self._tokenizer.chat_template))
+        self.dialect = Dialect.of(
+            self._tokenizer.chat_template or "", usable_template(self._tokenizer.response_template)
+        )
         self._decoder = _decoder(self._tokenizer, self.dialect.markup)
         self._longest_token = max(map(len, vocabulary))
         config = text_config(checkpoint.config)

@@ -44,7 +44,10 @@ def auth_middleware(
         if accepted:
             given = _credentials(request)
             if not sum(_is_among(secret, accepted.get(scheme, [])) for scheme, secret in given):
-                raise _unauthorized("wrong" if given else "missing", "basic" in accepted)
+                if basic and _is_logged_in_browser(request, basic):
+                    # A browser sends its login to every path, and forgets it on any 401.
+                    raise _key_refused(given, status=403)
+                raise _login_refused(given) if "basic" in accepted else _key_refused(given)
         return await handler(request)
 
     return authenticate
@@ -57,14 +60,22 @@ def _credentials(request: web.Request) -> list[tuple[str, str]]:
     return [(scheme, secret.strip()) for scheme, secret in sent if secret.strip()]
 
 
-def _unauthorized(problem: str, asks_for_login: bool) -> ApiError:
-    if asks_for_login:
-        message = f"the login is {problem}; give the user and password of the server's --ui-auth"
-        return ApiError(message, code="invalid_login", status=401)
-    message = (
-        f"the API key is {problem}; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-    )
-    return ApiError(message, code="invalid_api_key", status=401)
+def _is_logged_in_browser(request: web.Request, basic: str) -> bool:
+    logins = [secret for scheme, secret in _credentials(request) if scheme == "basic"]
+    is_browser = request.headers.get("User-Agent", "").startswith("Mozilla/")
+    return is_browser and _is_among(basic, logins)
+
+
+def _login_refused(given: list[tuple[str, str]]) -> ApiError:
+    problem = "wrong" if given else "missing"
+    message = f"the login is {problem}; give the user and password of the server's --ui-auth"
+    return ApiError(message, code="invalid_login", status=401)
+
+
+def _key_refused(given: list[tuple[str, str]], status: int = 401) -> ApiError:
+    problem = "wrong" if any(scheme == "bearer" for scheme, _ in given) else "missing"
+    advice = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+    return ApiError(f"the API key is {problem}; {advice}", code="invalid_api_key", status=status)
 
 
 def _is_among(given: str, secrets: list[str]) -> bool:

@@ -9,7 +9,9 @@ _TYPES = {
     ".css": "text/css",
     ".html": "text/html",
     ".js": "text/javascript",
+    ".mjs": "text/javascript",
     ".svg": "image/svg+xml",
+    ".txt": "text/plain",
 }
 _HEADERS = {
     # Trusted Types make the browser itself refuse to parse any string as HTML.
@@ -22,15 +24,18 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
+_STATIC = files(__name__) / "static"
 _FILES = {
-    "/" if file.name == "index.html" else f"/page/{file.name}": file
-    for file in (files(__name__) / "static").iterdir()
+    "/" if file.name == "index.html" else f"{prefix}/{file.name}": file
+    for prefix, folder in {"/page": _STATIC, "/page/vendor": _STATIC / "vendor"}.items()
+    for file in folder.iterdir()
+    if file.is_file()
 }
 PATHS = frozenset(_FILES)
 
 
 def routes() -> list[web.RouteDef]:
-    return [web.get("/", _send), web.get("/page/{file}", _send)]
+    return [web.get("/", _send), web.get("/page/{file:.+}", _send)]
 
 
 async def _send(request: web.Request) -> web.Response:

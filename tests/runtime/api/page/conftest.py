@@ -47,16 +47,18 @@ async def page(chromium, rig):
     """A browser tab.
 
     The test fails on a script error, a Content Security Policy violation, or a request to another
-    server.
+    server, in this tab or in any other that it opens.
     """
     expect.set_options(timeout=30_000)
     async with async_playwright() as playwright:
         browser = await playwright.chromium.connect_over_cdp(chromium)
         async with await browser.new_context() as context:
-            tab, errors, requests = await context.new_page(), [], []
-            tab.on("pageerror", lambda error: errors.append(error))
-            tab.on("console", lambda line: "Security Policy" in line.text and errors.append(line))
-            tab.on("request", lambda request: requests.append(request.url))
-            yield tab
+            errors, requests = [], []
+            context.on("weberror", lambda event: errors.append(event.error))
+            context.on(
+                "console", lambda line: "Security Policy" in line.text and errors.append(line)
+            )
+            context.on("request", lambda request: requests.append(request.url))
+            yield await context.new_page()
     assert not errors
     assert all(re.sub("//[^/]*@", "//", url).startswith(f"{rig.url}/") for url in requests)

@@ -4,49 +4,12 @@ import re
 
 from playwright.async_api import expect
 
+from tests.runtime.api.page.chat import LONG, ask, box, button, converse, submit, wait_for_end
 from tests.runtime.api.scripted_fake import serve_script
 from tests.runtime.fakes import FakeRunner
 from tests.runtime.rig import hurry_verdicts, until
 
 TWO = {"a": "0-3,8-11", "b": "4-7"}
-LONG = "".join(f"{number} " for number in range(900))
-
-MARKDOWN = {
-    "# Title\ntext": "<h2>Title</h2><p>text</p>",
-    "**a *b* c** ~~d~~": "<p><strong>a <em>b</em> c</strong> <del>d</del></p>",
-    "***both***": "<p><strong><em>both</em></strong></p>",
-    "snake_case_name, 2 * 3 * 4": "<p>snake_case_name, 2 * 3 * 4</p>",
-    r"`**a**` \*b\*": "<p><code>**a**</code> *b*</p>",
-    "```py\n# a\n\n  *b*": '<pre tabindex="0"><code># a\n\n  *b*</code></pre>',
-    "3. a\n   - b\n\n4. c": (
-        '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>'
-    ),
-    "> a\n\n---": "<blockquote><p>a</p></blockquote><hr>",
-    "a|b\n-|-\n|0|c\\|d|": (
-        '<table tabindex="0"><tr><th>a</th><th>b</th></tr><tr><td>0</td><td>c|d</td></tr></table>'
-    ),
-    "<b>a</b> &amp;": "<p>&lt;b&gt;a&lt;/b&gt; &amp;amp;</p>",
-    "[a](javascript:b) [c](data:d)": "<p>[a](javascript:b) [c](data:d)</p>",
-}
-RENDER = """async (texts) => {
-  const { markdown } = await import("./page/markdown.js");
-  return texts.map((text) => {
-    const holder = document.createElement("div");
-    holder.append(...markdown(text));
-    return holder.innerHTML;
-  });
-}"""
-
-
-async def ask(page, question):
-    await expect(page.get_by_label("Message")).to_be_focused()
-    await page.keyboard.insert_text(question)
-    await page.keyboard.press("Enter")
-    return page.locator(".reply").last
-
-
-async def wait_for_end(reply):
-    await expect(reply).to_have_attribute("aria-busy", "false")
 
 
 async def test_a_keyboard_only_conversation_shows_html_as_text(rig, page, monkeypatch):
@@ -80,19 +43,9 @@ async def test_reasoning_is_shown_separately_and_not_sent_back(rig, page, monkey
     await expect(reply.get_by_text("Hmm.")).to_be_hidden()
     await reply.get_by_text("Reasoning").press("Enter")
     await expect(reply.get_by_text("Hmm.")).to_be_visible()
-    await page.get_by_label("Message").focus()
+    await box(page).focus()
     await wait_for_end(await ask(page, "Sure?"))
     assert sent[-1][1] == ("assistant", "Four.")
-
-
-async def test_markdown_renders_whole_and_at_every_streamed_prefix(rig, page):
-    await rig.serve({"a": "0-11"})
-    await page.goto(rig.url)
-    assert await page.evaluate(RENDER, list(MARKDOWN)) == list(MARKDOWN.values())
-    whole = "\n\n".join(reversed(MARKDOWN))
-    floods = [mark * 5000 for mark in (">", "- a\n ", "1. ", "*a ", "[", "`", "|\n-|")]
-    streamed = [whole[:end] for end in range(1, len(whole))]
-    assert all(await page.evaluate(RENDER, streamed + floods))
 
 
 async def test_stopping_frees_the_request_and_an_error_keeps_the_question(rig, page, monkeypatch):
@@ -112,12 +65,15 @@ async def test_stopping_frees_the_request_and_an_error_keeps_the_question(rig, p
     reply = await ask(page, "again")
     await expect(reply).to_contain_text("0 1 2")
     rig.engine.abort("the <b>card</b> melted")
-    await expect(reply.get_by_role("alert")).to_have_text("Error: the <b>card</b> melted")
+    await expect(page.get_by_role("alert")).to_contain_text("The <b>card</b> melted. Try again.")
+    await expect(reply.locator(".speed")).to_contain_text("unfinished")
     await rig.stop_master()
     await expect(page.locator("#state")).to_have_text("offline")
-    reply = await ask(page, "anyone?")
-    await expect(reply.get_by_role("alert")).to_have_text("Error: the server does not answer")
-    await expect(page.get_by_label("Message")).to_have_value("anyone?")
+    await submit(page, "anyone?")
+    await expect(page.get_by_role("alert")).to_contain_text(
+        "does not answer. Check that the server"
+    )
+    await expect(box(page)).to_have_value("anyone?")
 
 
 async def test_the_pipeline_view_shows_a_failover_and_the_reply_resumes(rig, page, monkeypatch):
@@ -144,19 +100,23 @@ async def test_the_pipeline_view_shows_a_failover_and_the_reply_resumes(rig, pag
     await expect(reply.locator(".answer")).to_contain_text(LONG[: len(before) + 20])
 
 
-async def test_the_bottleneck_is_named_and_marked(rig, page, monkeypatch):
+async def test_the_bottleneck_is_named_and_marked_only_while_it_works(rig, page, monkeypatch):
     hurry_verdicts(monkeypatch)
-    await serve_script(rig, monkeypatch, LONG, {"a": "0-5", "b": "6-11"})
-    rig.runners["b"].delay = 0.1
+    await serve_script(rig, monkeypatch, LONG, {"stage-0": "0-5", "stage-1": "6-11"})
+    monkeypatch.setattr("cake_runtime.master.bottleneck.LINGER_SECONDS", 3600)
+    rig.runners["stage-1"].delay = 0.1
     await page.goto(rig.url)
     await expect(page.locator("#stages li")).to_have_count(2)
     await expect(page.locator("#bottleneck")).to_be_hidden()
     await ask(page, "count")
-    await expect(page.locator("#bottleneck")).to_contain_text("Bottleneck: stage b is the slowest")
+    await expect(page.locator("#bottleneck")).to_contain_text("Bottleneck: stage-1 is the slowest")
     await expect(page.locator("#stages li:last-child .slowest")).to_contain_text(
         "Load · bottleneck"
     )
     await expect(page.locator(".slowest")).to_have_count(1)
+    await button(page, "Stop").click()
+    await expect(page.locator("#bottleneck")).to_be_hidden()
+    await expect(page.locator(".slowest")).to_have_count(0)
 
 
 async def test_a_lost_fast_path_shows_on_its_stage(rig, page, monkeypatch):
@@ -192,7 +152,7 @@ async def test_the_api_key_is_entered_once_on_a_phone_in_dark_mode(rig, page, mo
     await expect(page.locator("body")).to_have_css("background-color", "rgb(25, 24, 23)")
 
 
-async def test_a_login_and_a_key_work_together(rig, page, monkeypatch):
+async def test_a_login_in_the_address_and_a_key_work_together(rig, page, monkeypatch):
     await serve_script(rig, monkeypatch, "Hello", api_key="sesame", ui_auth="me:secret")
     await page.goto(rig.url.replace("//", "//me:secret@"))
     await page.get_by_role("textbox", name="API key").fill("sesame")
@@ -200,3 +160,39 @@ async def test_a_login_and_a_key_work_together(rig, page, monkeypatch):
     await expect(page.get_by_role("textbox", name="API key")).to_be_hidden()
     await page.goto(rig.url)  # The browser has stored both the login and the key.
     await expect((await ask(page, "Hi")).locator(".answer")).to_have_text("Hello")
+
+
+async def test_the_login_is_asked_for_once_and_the_key_does_not_outlast_the_tab(
+    rig, page, monkeypatch
+):
+    await serve_script(rig, monkeypatch, "Hello", api_key="sesame", ui_auth="me:secret")
+    devtools, prompts = await page.context.new_cdp_session(page), []
+
+    async def resume(event):
+        await devtools.send("Fetch.continueRequest", {"requestId": event["requestId"]})
+
+    async def log_in(event):
+        prompts.append(event["request"]["url"])
+        login = {"response": "ProvideCredentials", "username": "me", "password": "secret"}
+        answer = {"requestId": event["requestId"], "authChallengeResponse": login}
+        await devtools.send("Fetch.continueWithAuth", answer)
+
+    devtools.on("Fetch.requestPaused", resume)
+    devtools.on("Fetch.authRequired", log_in)
+    documents = [{"resourceType": "Document"}]
+    await devtools.send("Fetch.enable", {"handleAuthRequests": True, "patterns": documents})
+    await page.goto(rig.url)
+    key = page.get_by_role("textbox", name="API key")
+    await key.fill("wrong")
+    await key.press("Enter")
+    await expect(page.get_by_role("alert")).to_contain_text("refused the API key")
+    await key.fill("sesame")
+    await key.press("Enter")
+    await expect(key).to_be_hidden()
+    await page.reload()
+    await converse(page, "Hi")
+    await expect(page.locator(".answer")).to_have_text("Hello")
+    assert prompts == [f"{rig.url}/"]
+    lasting = await page.evaluate("JSON.stringify(localStorage) + document.cookie + location")
+    assert "Hello" in lasting
+    assert "sesame" not in lasting

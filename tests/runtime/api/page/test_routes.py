@@ -1,3 +1,5 @@
+import hashlib
+
 from cake_runtime.api.page import PATHS
 from tests.runtime.rig import until
 
@@ -12,6 +14,15 @@ async def test_only_the_pages_own_files_are_served_without_the_key(rig):
         assert (await rig.http.get(path)).status == 401
         keyed = await rig.http.get(path, headers={"Authorization": "Bearer sesame"})
         assert keyed.status == 404
+
+
+async def test_the_vendored_parser_is_the_build_that_its_notice_names(rig):
+    await rig.serve({"a": "0-11"})
+    build = await (await rig.http.get("/page/vendor/markdown-it.esm.min.mjs")).read()
+    notice = await (await rig.http.get("/page/vendor/LICENSES.txt")).text()
+    release, checksum, *_ = notice.splitlines()
+    assert build.startswith(f"/*! {release} ".encode())
+    assert checksum.split()[1] == hashlib.sha256(build).hexdigest()
 
 
 async def test_the_first_load_is_not_reported_as_a_failover(rig):

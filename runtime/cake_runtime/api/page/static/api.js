@@ -2,11 +2,19 @@
 
 const STATUS_TIMEOUT_MS = 5000;
 
-export class KeyRefused extends Error {}
+/** `code` is the API's, or "unreachable" if no whole answer came. */
+export class ApiError extends Error {
+  constructor(message, code, status) {
+    super(message);
+    Object.assign(this, { code, status });
+  }
+}
 
-export function storeKey(key) {
+let key = "";
+
+export function useKey(text) {
   // A header value is a byte string, which the server decodes as UTF-8.
-  sessionStorage.setItem("key", String.fromCharCode(...new TextEncoder().encode(key)));
+  key = String.fromCharCode(...new TextEncoder().encode(text));
 }
 
 export async function checkKey() {
@@ -19,32 +27,32 @@ export async function status() {
 }
 
 /** Yields the chunks of a streamed reply. A stream that ends early throws. */
-export async function* complete(messages, signal) {
+export async function* complete(parameters, signal) {
   const stream_options = { include_usage: true, continuous_usage_stats: true };
-  const body = JSON.stringify({ messages, stream: true, stream_options });
+  const body = JSON.stringify({ ...parameters, stream: true, stream_options });
   const response = await request("v1/chat/completions", { method: "POST", body, signal });
   for await (const line of linesOf(response)) {
     if (line === "data: [DONE]") return;
     if (!line.startsWith("data: ")) continue;
     const chunk = JSON.parse(line.slice("data: ".length));
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw new ApiError(chunk.error.message, chunk.error.code);
     yield chunk;
   }
-  throw new Error("the connection was lost before the reply ended");
+  throw new ApiError("the connection was lost before the reply ended", "unreachable");
 }
 
 async function request(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  // The Authorization header is left to the browser, for the login of --ui-auth or of a proxy.
+  const headers = { "Content-Type": "application/json", ...(key && { "X-Api-Key": key }) };
   // fetch rejects a URL that contains credentials, as the page's own URL may.
   const url = new URL(path, location.origin + location.pathname);
   const response = await fetch(url, { ...options, headers }).catch(() => {
-    throw new Error("the server does not answer");
+    throw new ApiError("the server does not answer", "unreachable");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new KeyRefused("the server refused the API key");
   const body = await response.json().catch(() => null); // A proxy's error is not JSON.
-  throw new Error(body?.error?.message ?? `the server answered with status ${response.status}`);
+  const message = body?.error?.message ?? `the server answered with status ${response.status}`;
+  throw new ApiError(message, body?.error?.code, response.status);
 }
 
 async function* linesOf(response) {

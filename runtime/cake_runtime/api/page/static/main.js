@@ -1,109 +1,182 @@
-// The conversation and its controls.
+// The open conversation and its controls. The address's fragment names it, so reload and Back work.
 
-import { KeyRefused, checkKey, complete, storeKey } from "./api.js";
-import { byId, element, setText } from "./dom.js";
+import { complete } from "./api.js";
+import { showChats } from "./chats.js";
+import { Conversation } from "./conversation.js";
+import { byId, preventingDefault } from "./dom.js";
+import { askForKeyIfRefused } from "./lock.js";
+import { clearFailure, showFailure, showStorageError } from "./notices.js";
+import { paced } from "./pace.js";
 import { followPipeline } from "./pipeline.js";
 import { Reply } from "./reply.js";
+import { follow } from "./scroll.js";
+import { drawSettings, editSettings } from "./settings.js";
+import { drawTurns } from "./transcript.js";
 
-const NEAR_END_PIXELS = 48;
-const transcript = byId("transcript");
+const DRAW_MS = 30;
+const SAVE_MS = 1000;
 const box = byId("message");
+const drawSoon = paced(draw, DRAW_MS, requestAnimationFrame);
+const saveSoon = paced(save, SAVE_MS);
 
-let history = [];
-let inFlight = null; // The AbortController of the reply that is streaming.
+let conversation;
+let inFlight = null; // The reply that is streaming, and its AbortController.
 
 async function send() {
-  const content = box.value.trim();
-  if (!content || inFlight) return;
-  const conversation = history; // "New chat" may replace `history` while the reply streams.
-  const question = { role: "user", content };
-  const reply = new Reply();
-  box.value = "";
-  transcript.append(element("article", { className: "question", ariaLabel: "You" }, content), reply.node);
-  transcript.scrollTop = transcript.scrollHeight;
-
-  setInFlight(new AbortController());
-  await stream(reply, [...conversation, question], inFlight.signal);
-  setInFlight(null);
-
-  // Chat templates require alternating turns, so an unanswered question returns to the input box.
-  if (reply.text) conversation.push(question, { role: "assistant", content: reply.text });
-  else if (conversation === history) box.value ||= content;
+  // The first line's indentation is kept, since it may be code.
+  const question = box.value.replace(/^\s*\n/, "").trimEnd();
+  box.focus();
+  if (!question || inFlight) return;
+  const [reply, controller] = [new Reply(question), new AbortController()];
+  inFlight = { reply, controller };
+  conversation.turns.push(reply.turn);
+  conversation.updated = Date.now();
+  setDraft("");
+  clearFailure();
+  draw();
+  follow();
+  try {
+    for await (const chunk of complete(conversation.request(), controller.signal)) {
+      if (controller.signal.aborted) return;
+      reply.addChunk(chunk);
+      drawSoon();
+      saveSoon();
+    }
+    if (!controller.signal.aborted) end();
+  } catch (error) {
+    if (controller.signal.aborted) return;
+    end("unfinished");
+    showFailure(error, conversation);
+    askForKeyIfRefused(error);
+  }
 }
 
-async function stream(reply, messages, signal) {
-  let frame = 0;
-  const draw = () => {
-    frame = 0;
-    withAutoScroll(() => reply.draw());
-  };
-  try {
-    for await (const chunk of complete(messages, signal)) {
-      reply.addChunk(chunk);
-      frame ||= requestAnimationFrame(draw);
-    }
-  } catch (error) {
-    if (!signal.aborted) withAutoScroll(() => reply.fail(error.message));
-    if (error instanceof KeyRefused) byId("lock").showModal();
-  }
-  reply.end(signal.aborted ? "stopped" : "");
+/** Ends the reply. If it ends early with nothing to show, its question returns to the input box. */
+function end(earlyEnding) {
+  if (!inFlight) return;
+  const { reply, controller } = inFlight;
+  inFlight = null;
+  controller.abort();
+  if (earlyEnding) reply.turn.ending = earlyEnding;
+  if (earlyEnding && reply.isEmpty) setDraft([conversation.turns.pop().question, box.value].filter(Boolean).join("\n\n"));
+  save();
   draw();
 }
 
-/** Applies a change and scrolls to the end, unless the user has scrolled up. */
-function withAutoScroll(change) {
-  const { scrollHeight, scrollTop, clientHeight } = transcript;
-  change();
-  if (scrollHeight - scrollTop - clientHeight < NEAR_END_PIXELS) transcript.scrollTop = transcript.scrollHeight;
+const stop = () => end("stopped");
+
+function setDraft(text) {
+  box.value = conversation.draft = text;
+  save();
 }
 
-function setInFlight(controller) {
-  inFlight = controller;
-  if (document.activeElement.matches("#send, #stop")) box.focus(); // That button is about to be hidden.
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
+function save() {
+  const { id } = conversation;
+  conversation.save();
+  // A conflict with another tab's version gives the conversation a new id.
+  if (conversation.id !== id && location.hash === `#${id}`) replaceAddress();
+  showStorageError(Conversation.storageError);
 }
 
-function clear() {
-  inFlight?.abort();
-  history = [];
-  transcript.replaceChildren();
+function draw() {
+  drawTurns(conversation.turns, inFlight?.reply.turn);
+  drawSettings(conversation.settings);
+  if (!inFlight && document.activeElement === byId("stop")) box.focus(); // That button is about to be hidden.
+  byId("stop").hidden = !inFlight;
+  byId("send").ariaDisabled = String(Boolean(inFlight));
+}
+
+function open(next) {
+  conversation = next;
+  box.value = next.draft;
+  clearFailure();
+  drawTurns([]);
+  draw();
+  follow();
   box.focus();
 }
 
-async function unlock() {
-  storeKey(byId("key").value.trim());
-  try {
-    await checkKey();
-  } catch (error) {
-    return setText(byId("key-error"), `Error: ${error.message}`);
+function openAddress() {
+  const named = location.hash.length > 1 && Conversation.open(location.hash.slice(1));
+  open(named?.readable ? named : new Conversation());
+  replaceAddress();
+}
+
+const replaceAddress = () => history.replaceState(null, "", `#${conversation.id}`);
+
+function newChat() {
+  stop();
+  if (conversation.isEmpty) return box.focus();
+  save();
+  open(new Conversation());
+  history.pushState(null, "", `#${conversation.id}`);
+}
+
+function sendInNewChat() {
+  const question = box.value;
+  setDraft("");
+  newChat();
+  setDraft(question);
+  send();
+}
+
+function deleteChat(chosen) {
+  if (chosen.id === conversation.id) {
+    stop();
+    open(new Conversation());
+    replaceAddress();
   }
-  byId("unlock").reset();
-  setText(byId("key-error"), "");
-  byId("lock").close();
-  box.focus();
+  chosen.delete();
+  save();
 }
 
-function preventingDefault(action) {
-  return (event) => {
-    event.preventDefault();
-    action();
-  };
+function configure(settings) {
+  conversation.configure(settings);
+  save();
+  draw();
+}
+
+function showOtherTabsChanges() {
+  if (inFlight) return;
+  conversation.refresh();
+  draw();
 }
 
 byId("composer").onsubmit = preventingDefault(send);
-byId("unlock").onsubmit = preventingDefault(unlock);
-byId("stop").onclick = () => inFlight?.abort();
-byId("clear").onclick = clear;
+byId("stop").onclick = stop;
+byId("clear").onclick = newChat;
+byId("resend").onclick = sendInNewChat;
+byId("show-chats").onclick = () => {
+  save();
+  showChats(conversation.id, deleteChat);
+};
+byId("show-settings").onclick = () => editSettings(conversation.settings, configure);
+box.oninput = () => {
+  conversation.draft = box.value;
+  saveSoon();
+};
 box.onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) preventingDefault(send)(event);
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!event.repeat) send(); // Enter may still be held from pressing Stop.
 };
 document.onkeydown = (event) => {
-  if (event.key === "Escape" && !event.isComposing) inFlight?.abort();
+  if (event.key === "Escape" && !event.isComposing && !document.querySelector("dialog[open]")) stop();
+};
+window.onhashchange = () => {
+  stop();
+  save();
+  openAddress();
+};
+window.onstorage = window.onpageshow = showOtherTabsChanges;
+document.onvisibilitychange = save; // A phone may end a hidden tab without another event.
+window.onpagehide = () => {
+  end("unfinished");
+  save();
 };
 
 const wide = matchMedia("(min-width: 50rem)");
 (wide.onchange = () => (byId("pipeline").open = wide.matches))();
 
+openAddress();
 followPipeline();
-checkKey().catch((error) => error instanceof KeyRefused && byId("lock").showModal());

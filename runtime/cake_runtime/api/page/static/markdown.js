@@ -1,129 +1,76 @@
 // Renders a chat model's Markdown as DOM nodes. Embedded HTML stays text, and nothing is fetched.
 
-import { element } from "./dom.js";
+import { codeBlock } from "./code.js";
+import { element, update } from "./dom.js";
+import { parse } from "./syntax.js";
 
-const MAX_DEPTH = 12; // Quotes and lists that nest deeper are shown as plain text.
+// More text can still change the last two blocks: "2" is a paragraph, but "2." joins the list above it.
+const OPEN_BLOCKS = 2;
 
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[-|: ]+$/;
-
-// Inline spans have a maximum length, so that many unclosed markers still parse in linear time.
-const SPANS = [
-  [/\\(?<escaped>[!-\/:-@\[-`{-~])/, ({ escaped }) => escaped],
-  [/(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.{1,500}?)(?<!`)\k<ticks>(?!`)/, ({ code }) => element("code", {}, code)],
-  [/!?\[(?<label>[^\[\]\n]{0,500})\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\)){1,2000})\)/, link],
-  [/(?<url>https?:\/\/[^\s<>()*`]{0,2000}[\w\/])/, ({ url }) => anchor(url, url)],
-  [/\*\*(?=\S)(?<strong>.{1,500}?)(?<=\S)\*\*(?!\*)/, wrap("strong", "strong")],
-  [/(?<!\w)__(?=\S)(?<strong_>.{1,500}?)(?<=\S)__(?!\w)/, wrap("strong", "strong_")],
-  [/(?<![\w*])\*(?=[^\s*])(?<em>.{1,500}?)(?<=[^\s*])\*(?!\*)/, wrap("em", "em")],
-  [/(?<!\w)_(?=[^\s_])(?<em_>.{1,500}?)(?<=\S)_(?!\w)/, wrap("em", "em_")],
-  [/~~(?=\S)(?<struck>.{1,500}?)~~/, wrap("del", "struck")],
-];
-const SPAN = new RegExp(SPANS.map(([{ source }], kind) => `(?<kind${kind}>${source})`).join("|"), "g");
+const BUILDERS = {
+  text: ({ content }) => content,
+  inline: ({ children }) => build(children),
+  formula: ({ content }) => element("p", {}, content),
+  code_inline: ({ content }) => element("code", {}, content),
+  code_block: ({ content }) => codeBlock(content),
+  fence: ({ content, info }) => codeBlock(content, info.trim()),
+  heading_open: ({ markup }) => element(`h${Math.min(markup.length + 1, 6)}`), // h1 is the page's title.
+  list_item_open: ({ info }) => element("li", info ? { value: Number(info) } : {}),
+  table_open: () => element("table", { tabIndex: 0 }),
+  th_open: cell,
+  td_open: cell,
+  link_open: (token) => anchor(token.attrGet("href")),
+  // An image is shown as a link, because loading it could leak data that the model put in its URL.
+  image: (token) => anchor(token.attrGet("src"), token.content || token.attrGet("src")),
+};
 
 export function markdown(text) {
-  return blocks(text.split(/\r?\n/), 0);
+  return build(parse(text));
 }
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [element("p", {}, lines.join("\n"))];
-  const result = [];
-  while (lines.length) {
-    if (lines[0].trim()) result.push((parserOf(lines[0], lines[1]) ?? paragraph)(lines, depth));
-    else lines.shift();
+/** Shows a text that grows. Finished blocks are not parsed again, so a draw costs only the last ones. */
+export class MarkdownView {
+  #text = "";
+  #finished = { characters: 0, blocks: 0 };
+
+  constructor(className) {
+    this.node = element("div", { className });
   }
-  return result;
-}
 
-/** Returns the parser of the block that starts here. A parser removes its lines from `lines`. */
-function parserOf(line, next = "") {
-  if (FENCE.test(line)) return code;
-  if (HEADING.test(line)) return heading;
-  if (RULE.test(line)) return rule;
-  if (QUOTE.test(line)) return quote;
-  if (ITEM.test(line)) return list;
-  if (line.includes("|") && TABLE_RULE.test(next)) return table;
-}
+  draw(text) {
+    if (text === this.#text) return;
+    if (!text.startsWith(this.#text)) this.#finished = { characters: 0, blocks: 0 };
+    this.#text = text;
+    const rest = text.slice(this.#finished.characters);
+    const tokens = parse(rest);
+    update(this.node, build(tokens), this.#finished.blocks);
 
-function takeWhile(lines, belongs) {
-  const end = lines.findIndex((line, index) => !belongs(line, index));
-  return lines.splice(0, end < 0 ? lines.length : end);
-}
-
-const indentOf = (line) => line.search(/\S|$/);
-const outdent = (line, most) => line.slice(Math.min(most, indentOf(line)));
-
-function paragraph(lines) {
-  const own = takeWhile(lines, (line, at) => line.trim() && !parserOf(line, lines[at + 1]));
-  return element("p", {}, spans(own.join("\n")));
-}
-
-function code(lines) {
-  const [, indent, fence] = lines.shift().match(FENCE);
-  const closing = new RegExp(`^\\s*${fence[0]}{${fence.length},}\\s*$`);
-  const own = takeWhile(lines, (line) => !closing.test(line));
-  lines.shift();
-  const text = own.map((line) => outdent(line, indent.length)).join("\n");
-  return element("pre", { tabIndex: 0 }, element("code", {}, text));
-}
-
-function heading(lines) {
-  const [, marks, title] = lines.shift().match(HEADING);
-  return element(`h${Math.min(marks.length + 1, 6)}`, {}, spans(title)); // h1 is the page's title.
-}
-
-function rule(lines) {
-  lines.shift();
-  return element("hr");
-}
-
-function quote(lines, depth) {
-  const own = takeWhile(lines, (line) => QUOTE.test(line)).map((line) => line.replace(QUOTE, ""));
-  return element("blockquote", {}, blocks(own, depth + 1));
-}
-
-function list(lines, depth) {
-  const first = lines[0].match(ITEM)[2];
-  const result = first ? element("ol", { start: Number(first) }) : element("ul");
-  for (let item; (item = lines[0]?.match(ITEM)) && !item[2] === !first; ) {
-    const [marker, indent] = item;
-    const head = lines.shift().slice(marker.length);
-    const rest = takeWhile(lines, (line) => !line.trim() || indentOf(line) > indent.length);
-    const own = [head, ...rest.map((line) => outdent(line, marker.length))];
-    result.append(element("li", {}, blocks(own, depth + 1)));
+    const blocks = tokens.filter(({ level, nesting }) => level === 0 && nesting >= 0);
+    if (blocks.length <= OPEN_BLOCKS) return;
+    const [firstOpenLine] = blocks.at(-OPEN_BLOCKS).map;
+    this.#finished.characters += rest.split(/(?<=\n|\r(?!\n))/, firstOpenLine).join("").length;
+    this.#finished.blocks += blocks.length - OPEN_BLOCKS;
   }
-  return result;
 }
 
-function table(lines) {
-  const [head, , ...body] = takeWhile(lines, (line) => line.includes("|"));
-  const cells = (line) => line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
-  const row = (line, tag) => element("tr", {}, cells(line).map((cell) => element(tag, {}, spans(cell.trim()))));
-  return element("table", { tabIndex: 0 }, row(head, "th"), body.map((line) => row(line, "td")));
-}
-
-function spans(text) {
-  const result = [];
-  let read = 0;
-  for (const { 0: whole, index, groups } of text.matchAll(SPAN)) {
-    const [, build] = SPANS.find((_, kind) => groups[`kind${kind}`] !== undefined);
-    result.push(text.slice(read, index), build(groups));
-    read = index + whole.length;
+/** A token's tag comes from the parser's own rules, never from the text. */
+function build(tokens) {
+  const open = [new DocumentFragment()];
+  for (const token of tokens) {
+    if (token.nesting < 0) {
+      open.pop();
+      continue;
+    }
+    const built = BUILDERS[token.type]?.(token) ?? element(token.tag);
+    for (const node of [built].flat()) open.at(-1).append(node);
+    if (token.nesting > 0) open.push(built);
   }
-  return [...result, text.slice(read)];
+  return [...open[0].childNodes];
 }
 
-function wrap(tag, group) {
-  return (groups) => element(tag, {}, spans(groups[group]));
-}
-
-/** An image is shown as a link, because loading it could leak data that the model put in its URL. */
-function link({ label, target }) {
-  return anchor(target, label || target);
+function cell(token) {
+  const alignment = token.attrGet("style")?.replace("text-align:", "");
+  return element(token.tag, alignment ? { className: alignment } : {});
 }
 
 function anchor(href, text) {

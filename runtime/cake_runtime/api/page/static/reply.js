@@ -1,64 +1,36 @@
-// Renders one reply of the model: its reasoning, its text and its speed.
-
-import { element, update } from "./dom.js";
-import { markdown } from "./markdown.js";
+// Collects the chunks of a streamed reply into a turn, and measures their speed.
 
 export class Reply {
-  text = "";
-  #reasoning = "";
-  #ending = "";
   #tokens = 0;
   #sentAt = performance.now();
   #first; // The arrival time and token count of the first chunk.
-  #lastAt;
 
-  #reasoningBody = element("div");
-  #reasoningPanel = element("details", { className: "reasoning", hidden: true, open: true },
-    element("summary", {}, "Reasoning"), this.#reasoningBody);
-  #answer = element("div", { className: "answer" });
-  #footer = element("p", { className: "note speed" }, "Waiting for the first token…");
-  node = element("article", { className: "reply", ariaLabel: "Reply", ariaBusy: "true" },
-    this.#reasoningPanel, this.#answer, this.#footer);
+  constructor(question) {
+    // A reload leaves the turn as it was last stored, so it is "unfinished" until it ends.
+    this.turn = { question, reasoning: "", answer: "", speed: "", ending: "unfinished" };
+  }
+
+  get isEmpty() {
+    return !this.turn.answer && !this.turn.reasoning;
+  }
 
   addChunk({ choices: [choice], usage }) {
-    const { content, reasoning_content: reasoning } = choice?.delta ?? {};
-    if (content && !this.text) this.#reasoningPanel.open = false;
-    this.text += content ?? "";
-    this.#reasoning += reasoning ?? "";
-    if (choice?.finish_reason === "length") this.#ending = "cut off at the token limit";
-    if (usage?.completion_tokens > this.#tokens) { // A chunk may hold several tokens.
-      this.#tokens = usage.completion_tokens;
-      this.#lastAt = performance.now();
-      this.#first ??= { at: this.#lastAt, tokens: this.#tokens };
-    }
+    this.turn.answer += choice?.delta?.content ?? "";
+    this.turn.reasoning += choice?.delta?.reasoning_content ?? "";
+    if (choice?.finish_reason) this.turn.ending = choice.finish_reason === "length" ? "cut off at the token limit" : "";
+    if (usage?.completion_tokens > this.#tokens) this.#count(usage.completion_tokens);
   }
 
-  end(ending) {
-    this.#ending ||= ending;
-    this.node.ariaBusy = "false";
-  }
-
-  fail(message) {
-    this.node.append(element("p", { className: "error", role: "alert" }, `Error: ${message}`));
-  }
-
-  draw() {
-    this.#reasoningPanel.hidden = !this.#reasoning;
-    update(this.#reasoningBody, markdown(this.#reasoning));
-    update(this.#answer, markdown(this.text));
-    if (!this.#first && this.node.ariaBusy === "true") return;
-    this.#footer.textContent = [...this.#stats(), this.#ending].filter(Boolean).join(" · ");
-  }
-
-  /** The rate excludes the time to the first token, which is spent on the prefill. */
-  #stats() {
-    if (!this.#first) return [];
-    const seconds = (this.#lastAt - this.#first.at) / 1000;
-    const later = this.#tokens - this.#first.tokens;
-    return [
-      later > 0 && seconds > 0 && `${(later / seconds).toFixed(1)} tokens/s`,
-      `${this.#tokens} ${this.#tokens === 1 ? "token" : "tokens"}`,
+  /** A chunk may hold several tokens. The rate excludes the time to the first, which is spent on the prefill. */
+  #count(tokens) {
+    const now = performance.now();
+    this.#tokens = tokens;
+    this.#first ??= { at: now, tokens };
+    const seconds = (now - this.#first.at) / 1000;
+    this.turn.speed = [
+      seconds > 0 && `${((tokens - this.#first.tokens) / seconds).toFixed(1)} tokens/s`,
+      `${tokens} ${tokens === 1 ? "token" : "tokens"}`,
       `first after ${((this.#first.at - this.#sentAt) / 1000).toFixed(2)} s`,
-    ];
+    ].filter(Boolean).join(" · ");
   }
 }

@@ -94,10 +94,12 @@ export class Conversation {
   }
 
   #write() {
+    const { updated, settings, turns, draft } = this;
     const wanted = [
-      [this.#record, this.isEmpty ? null : encode({ updated: this.updated, settings: this.settings, turns: this.turns })],
-      [this.#draftRecord, this.draft.trim() ? encode({ text: this.draft }) : null],
+      [this.#record, this.isEmpty ? null : encode({ updated, settings, turns })],
+      [this.#draftRecord, draft.trim() ? encode({ text: draft }) : null],
     ];
+    // Without a change, this must not bring back what another tab has deleted, nor remove what it has begun.
     if (wanted.every(([record, text]) => text === record.seen)) return;
     if (this.isEmpty && wanted.some(([record]) => record.isChanged)) return;
     if (wanted.some(([record, text]) => text && text !== record.seen && record.isChanged)) {

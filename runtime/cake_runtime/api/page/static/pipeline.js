@@ -14,7 +14,8 @@ export async function followPipeline() {
 }
 
 function draw(master) {
-  const { stages, bottleneck, running, waiting, kvBlocks, freeKvBlocks } = master;
+  const { stages, running, waiting, kvBlocks, freeKvBlocks } = master;
+  const bottleneck = running ? master.bottleneck : null; // Loads lag the last request by a second.
   const usedBlocks = kvBlocks - freeKvBlocks;
   document.title = `${master.model} · Cake`;
   setText(byId("model"), master.model.split("/").findLast(Boolean));

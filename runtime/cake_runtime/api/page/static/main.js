@@ -1,8 +1,8 @@
 // The open conversation and its controls. The address's fragment names it, so reload and Back work.
 
 import { complete } from "./api.js";
-import { showChats } from "./chats.js";
 import { Conversation } from "./conversation.js";
+import { showChats } from "./conversation_list.js";
 import { byId, preventingDefault } from "./dom.js";
 import { askForKeyIfRefused } from "./lock.js";
 import { clearFailure, showFailure, showStorageError } from "./notices.js";

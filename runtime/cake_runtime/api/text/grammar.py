@@ -32,7 +32,8 @@ class GrammarBudget:
         """Reserves `size` bytes until the current task ends. Each request runs in its own task."""
         if self._held_bytes + size > MAX_HELD_GRAMMAR_BYTES:
             raise CakeError(
-                "too many replies with tools or a response_format are open; try again soon",
+                "too many replies with strict tools, a forced call or a response_format are open; "
+                "try again soon",
                 "QueueFull",
             )
 
@@ -77,7 +78,8 @@ class GrammarCompiler:
             self._tokenizer = LLTokenizer(tokenizer, width, sorted(end_tokens))
         except ValueError as error:
             raise ApiError(
-                f"this model's tokenizer allows no tools, response_format or logprobs: {error}"
+                f"this model's tokenizer allows no strict tools, forced calls, response_format or "
+                f"logprobs: {error}"
             ) from None
         self._mask_bytes = -(-size // 8)
         self._special = {

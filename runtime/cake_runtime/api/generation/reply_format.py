@@ -62,9 +62,12 @@ def reply_format(chat: ChatRequest, tokenizer: Tokenizer, prompt: list[int]) -> 
     in_reasoning, prefilled, closed = _position(_own_turn(tail, prefills, thinking), thinking)
     forced = chat.schema is not None or (tool_config and tool_config.required)
     expected = in_reasoning or (dialect.thinking and (thinking.answer or not closed))
-    if chat.schema is not None and prefilled and not in_reasoning:
-        message = "a response_format covers the whole answer, so leave out the prefilled text"
-        raise ApiError(message, "response_format")
+    if forced and prefilled and not in_reasoning:
+        raise ApiError(
+            "a reply that must match a schema or call a tool cannot go on from a prefilled answer; "
+            "leave out one or the other",
+            "messages",
+        )
 
     output_grammar = OutputGrammar(
         thinking if expected or not forced else None,
@@ -74,8 +77,9 @@ def reply_format(chat: ChatRequest, tokenizer: Tokenizer, prompt: list[int]) -> 
         prefilled,
     )
     # The checkpoint's template knows neither our grammars' spellings nor our own format of calls.
+    # Nor can it describe gpt-oss's headers in every order, and it drops what it does not match.
     template = dialect.response_template
-    if not template or output_grammar.constrained:
+    if not template or output_grammar.constrained or thinking == CHANNELS:
         return output_grammar
     if tool_config and not (native_format and "tool_calls" in template["fields"]):
         return output_grammar

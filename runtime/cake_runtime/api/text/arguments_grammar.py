@@ -36,14 +36,22 @@ class ArgumentsWriter:
         self._tool = ToolDefinition("", {})
         self._references: dict[str, str] = {}
         self._anything = ""
+        self._written: dict[str, str] = {}
 
     def arguments(self, tool: ToolDefinition) -> str:
+        """Tools with equal schemas share a rule, which keeps hundreds of free ones small."""
+        key = json.dumps([tool.parameters, tool.strict])
+        if key not in self._written:
+            self._written[key] = self._rules.rule(self._write(tool) or '""')
+        return self._written[key]
+
+    def _write(self, tool: ToolDefinition) -> str:
         self._tool, self._references = tool, {}
         root = {"type": "object"} | tool.root if tool.strict else tool.root | {"type": "object"}
         if self._format.tagged:
             return self._tagged()
         if self._format.notation == "python":
-            return self._rules.rule(spaced('"("', self._members(root, "="), '")"'))
+            return spaced('"("', self._members(root, "="), '")"')
         return self._value(root)
 
     def _value(self, schema: Any) -> str:

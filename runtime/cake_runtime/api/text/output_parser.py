@@ -4,8 +4,6 @@ It splits a reply's text into reasoning, content and tool calls as the text arri
 that dialects.py defines. The result does not depend on how the text is cut. It does no I/O.
 """
 
-from dataclasses import replace
-
 from cake_runtime.api.text.call_reader import CallReader
 from cake_runtime.api.text.dialects import CHANNELS, ReasoningFormat
 from cake_runtime.api.text.harmony import read_messages
@@ -135,10 +133,7 @@ class OutputParser:
 
     def _parse_markup(self, text: str) -> None:
         """Reads the markup of a call that the checkpoint's response template has rejected."""
-        grammar = self._grammar
-        channels = CHANNELS if grammar.thinking == CHANNELS else None
-        tool_config = grammar.tool_config and replace(grammar.tool_config, parallel=True)
-        parser = OutputParser(OutputGrammar(channels, False, tool_config))
+        parser = OutputParser(OutputGrammar(tool_config=self._grammar.tool_config))
         _replay(parser.push(text) + parser.flush(), self._parts)
 
 

@@ -16,9 +16,10 @@ LONG = "é word" * 50
 TOOL = {"type": "function", "function": {"name": "f"}}
 
 
-def tokenizer_of(template):
+def tokenizer_of(template, response_template=None):
     return SimpleNamespace(
-        dialect=Dialect.of(template), decode=lambda tokens: bytes(tokens).decode(errors="replace")
+        dialect=Dialect.of(template, response_template),
+        decode=lambda tokens: bytes(tokens).decode(errors="replace"),
     )
 
 
@@ -93,3 +94,10 @@ def test_command_r_is_not_given_the_template_that_always_demands_a_call():
     named = {"default": "", "tool_use": markers}
     assert native_call_format(chat_of(tools=[TOOL]), tokenizer_of(named)) is None
     assert parse(format_of(named, "", tools=[TOOL]), write([("f", {})]))[2] == [("f", {})]
+
+
+@pytest.mark.parametrize(("template", "content"), [("", "llo"), (FINAL, "Hello")])
+def test_a_response_template_comes_first_except_for_channels(template, content):
+    declared = {"start_anchor": "bot:", "fields": {"content": {"open": "He"}}}
+    grammar = reply_format(chat_of(), tokenizer_of(template, declared), list(b"bot:"))
+    assert parse(grammar, "<|channel|>commentary<|message|>Hello") == ("", content, [])

@@ -247,3 +247,9 @@ def test_hundreds_of_tools(model, family, strict):
     grammar = grammar_of(family, [tool(n) for n in range(300)], required=True)
     call = ("mcp__server__tool_250", {"key_250_3": "a", "key_250_0": "b"})
     assert model.can_write(grammar, FAMILIES[family].write([call]))
+
+
+def test_long_names_alone_do_not_fill_the_grammar(model):
+    tools = [ToolDefinition(f"{n:0128}", closed(a={"const": n})) for n in range(700)]
+    call = FAMILIES["hermes"].write([(tools[-1].name, {"a": 699})])
+    assert model.can_write(grammar_of("hermes", tools, required=True), call)

@@ -7,7 +7,7 @@ from typing import Any
 
 from cake_runtime.api.bodies import parse_object
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.generation.prefill import after_prefill, with_prefill
+from cake_runtime.api.generation.prefill import with_prefill
 from cake_runtime.api.generation.reply_format import NO_PARAMETERS, native_call_format, reply_format
 from cake_runtime.api.generation.request import ChatMessage, ChatRequest, Function
 from cake_runtime.api.text.chat_template import TemplateRefusal
@@ -47,10 +47,7 @@ def prepare_chat(
         except TemplateRefusal as refusal:
             refusals.append(refusal)
             continue
-        grammar = reply_format(chat, tokenizer, prompt)
-        if continues:
-            grammar = after_prefill(grammar, history[-1], dialect.thinking)
-        return prompt, grammar
+        return prompt, reply_format(chat, tokenizer, prompt)
     raise refusals[0]
 
 

@@ -65,7 +65,8 @@ class ChatTemplate:
     ) -> str:
         """A prompt that ends with the last message's text, even if the template trims it."""
         *earlier, last = messages
-        text, stand_in = last["content"], _CUT
+        text = last["content"]
+        stand_in: Any = _CUT
         if isinstance(text, list):
             text, stand_in = text[-1]["text"], [*text[:-1], {"type": "text", "text": _CUT}]
         if thinking and earlier and text.startswith(thinking.opener):

@@ -113,11 +113,11 @@ class Tokenizer:
         if token := self._control.in_keys([tools, variables]):
             raise ApiError(f"a key holds the control token {token}; rename it")
         marked = messages if isinstance(messages, Escaped) else self.escape(messages)
-        given = marked, *self.escape([tools, variables])
+        tools, settings = self.escape([tools, variables])
         if continue_final_message:
-            text = self._template.render_prefill(*given, thinking=self.dialect.thinking)
+            text = self._template.render_prefill(marked, tools, settings, self.dialect.thinking)
         else:
-            text = self._template.render(*given)
+            text = self._template.render(marked, tools, settings)
         text = self._control.restore_marks(text)
         return self._checked(self._encode_marked(text, context, "messages"), context, "messages")
 

@@ -18,7 +18,9 @@ _MAX_INLINED_CHARACTERS = 1 << 16
 
 def inlined(schema: Schema) -> Schema:
     """Replaces references by their targets, and a union of one type and null by that type."""
-    return _Inliner(schema).inline({k: v for k, v in schema.items() if k not in _DEFINITIONS}, ())
+    root = {key: value for key, value in schema.items() if key not in _DEFINITIONS}
+    result: Schema = _Inliner(schema).inline(root, ())
+    return result
 
 
 class _Inliner:

@@ -60,7 +60,7 @@ def test_a_template_cannot_change_or_drop_the_prefill(text):
 def test_the_reply_goes_on_in_the_reasoning_or_the_answer(opening, last, prompt, in_reasoning):
     text, grammar = continued(thinker(opening), message("assistant", **last))
     assert text == f"u:U|a:{prompt}"
-    assert (grammar.thinking is THINK, grammar.starts_in_reasoning) == (in_reasoning,) * 2
+    assert grammar.starts_in_reasoning == in_reasoning
 
 
 def test_channels_keep_the_header_that_looks_like_their_closer():

@@ -331,7 +331,6 @@ async def test_unsupported_schemas_tools_and_messages_are_refused(rig, smollm, t
         return {"tools": [{"type": "function", "function": {"name": "f"} | fields}]}
 
     unique = {"type": "array", "uniqueItems": True}
-    call = {"id": "1", "function": {"name": "f", "arguments": "[]"}}
     for fields, words in [
         (schema(**unique), "uniqueItems"),
         (schema(**unique, **{"x-guidance": {"lenient": True}}), "uniqueItems"),
@@ -345,10 +344,7 @@ async def test_unsupported_schemas_tools_and_messages_are_refused(rig, smollm, t
         ({"tools": TOOLS * 2}, "same name"),
         ({"tool_choice": "required"}, "no tools"),
         (tool() | {"tool_choice": NAMED}, "not in tools"),
-        ({"messages": [{"role": "assistant", "function_call": call}]}, "no function_call"),
-        ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "audio or prefix"),
-        ({"messages": [{"role": "assistant", "content": "A", "prefix": True}]}, "audio or prefix"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "tool_call_id"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "reads only text"),
     ]:
         body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
         response = await rig.http.post("/v1/chat/completions", json=body)

@@ -12,8 +12,11 @@ from tests.runtime.api.costly import COSTLY_PATTERN, formatted, ref_chain
 from tests.runtime.api.scripted_model import serve_scripted_model
 from tests.runtime.rig import until
 
-# The template claims to handle tools, so that their schemas stay out of the small context.
-TEMPLATE = "{% if tools %}<tool_call> arguments{% endif %}{{ messages[0].content }}"
+# The template lists only the tools' names, so that their schemas stay out of the small context.
+TEMPLATE = (
+    "{% for tool in tools or [] %}<tool_call> arguments {{ tool.function.name }}{% endfor %}"
+    "{{ messages[0].content }}"
+)
 WORDS = {"type": "string"}
 CHAIN = ref_chain(1000)
 

@@ -9,7 +9,7 @@ QWEN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 LAYOUTS = [
     "<|fim_prefix|> P <|fim_suffix|> S <|fim_middle|>",
     "<fim_prefix> P <fim_suffix> S <fim_middle>",
-    "<｜fim▁begin｜> P <｜fim▁hole｜> S <｜fim▁end｜>",  # noqa: RUF001
+    "<｜fim▁begin｜> P <｜fim▁hole｜> S <｜fim▁end｜>",
     "▁<PRE> P ▁<SUF> S ▁<MID>",
     "<|code_prefix|> P <|code_suffix|> S <|code_middle|>",
     "[SUFFIX] S [PREFIX] P",

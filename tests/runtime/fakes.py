@@ -14,7 +14,7 @@ from cake_planner.model.memory import GIB
 from cake_planner.model.shape import LayerShape, ModelShape
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.dialects import Dialect
-from cake_runtime.api.text.template_traits import TemplateTraits
+from cake_runtime.api.text.templates.template_traits import TemplateTraits
 from cake_runtime.api.text.tokenizer import GenerationConfig
 from cake_runtime.batch import StepResult, TokenLogprobs
 from cake_runtime.link.messages import Activations, DeviceReport, Forward, decode, encode

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 
 from cake_planner.model.checkpoint import Checkpoint, read_folder
 from cake_planner.model.gguf.vocabulary import PRE_TOKENIZERS
-from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.tokenizer import Tokenizer
 from tests import llama_cpp
 from tests.planner.gguf_files import METADATA, SHAPES, TOKENS, write_gguf

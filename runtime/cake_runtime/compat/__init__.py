@@ -11,11 +11,11 @@ RENAMES = Renames(
         "api.conversation": "api.generation.chat_prompt",
         "api.defaults": "api.generation.defaults",
         "api.dialects": "api.text.dialects",
-        "api.grammar": "api.text.grammar",
+        "api.grammar": "api.text.grammars.grammar",
         "api.keys": "api.auth",
         "api.language": "api.text.tokenizer",
-        "api.outline": "api.text.output_grammar",
-        "api.reader": "api.text.output_parser",
+        "api.outline": "api.text.grammars.output_grammar",
+        "api.reader": "api.text.parsers.output_parser",
         "api.reply": "api.generation.reply",
         "api.request": "api.generation.request",
         "api.streams": "api.sse",
@@ -203,8 +203,8 @@ RENAMES = Renames(
     },
     attributes={
         "api.text.dialects:ToolCallFormat": {"herald": "optional_prefix"},
-        "api.text.grammar:GrammarBudget": {"take": "reserve"},
-        "api.text.output_grammar:OutputGrammar": {
+        "api.text.grammars.grammar:GrammarBudget": {"take": "reserve"},
+        "api.text.grammars.output_grammar:OutputGrammar": {
             "thought_begun": "starts_in_reasoning",
             "calling": "tool_config",
         },
@@ -278,13 +278,13 @@ RENAMES = Renames(
         "api.generation.transcript:transcript": {"asked": "params"},
         "api.generation.reply:Reply.__init__": {"outline": "output_grammar"},
         "api.text.dialects:ToolCallFormat.__init__": {"herald": "optional_prefix"},
-        "api.text.grammar:GrammarCompiler.compile": {"outline": "output_grammar"},
-        "api.text.output_grammar:OutputGrammar.__init__": {
+        "api.text.grammars.grammar:GrammarCompiler.compile": {"outline": "output_grammar"},
+        "api.text.grammars.output_grammar:OutputGrammar.__init__": {
             "thought_begun": "starts_in_reasoning",
             "calling": "tool_config",
         },
-        "api.text.output_grammar:to_lark": {"outline": "output_grammar"},
-        "api.text.output_parser:OutputParser.__init__": {"outline": "output_grammar"},
+        "api.text.grammars.output_grammar:to_lark": {"outline": "output_grammar"},
+        "api.text.parsers.output_parser:OutputParser.__init__": {"outline": "output_grammar"},
         "api.text.tools:ToolConfig.__init__": {"form": "call_format", "callees": "tools"},
         "api.topology:describe_topology": {"demand": "serving_config"},
         "cli.local_workers:LocalWorker.stop": {"patience": "timeout"},

@@ -10,14 +10,14 @@ from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.prefill import with_prefill
 from cake_runtime.api.generation.reply_format import NO_PARAMETERS, native_call_format, reply_format
 from cake_runtime.api.generation.request import ChatMessage, ChatRequest, Function
-from cake_runtime.api.text.chat_template import TemplateRefusal
-from cake_runtime.api.text.control_tokens import Escaped
-from cake_runtime.api.text.history import fit_history
-from cake_runtime.api.text.output_grammar import OutputGrammar
-from cake_runtime.api.text.reasoning_controls import EFFORT
-from cake_runtime.api.text.template_traits import STRICTEST, HistoryRules, TemplateTraits
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.templates.chat_template import TemplateRefusal
+from cake_runtime.api.text.templates.control_tokens import Escaped
+from cake_runtime.api.text.templates.history import fit_history
+from cake_runtime.api.text.templates.reasoning_controls import EFFORT
+from cake_runtime.api.text.templates.template_traits import STRICTEST, HistoryRules, TemplateTraits
+from cake_runtime.api.text.templates.tool_schemas import inlined, plain
 from cake_runtime.api.text.tokenizer import Tokenizer
-from cake_runtime.api.text.tool_schemas import inlined, plain
 from cake_runtime.api.text.tools import Message, Schema, with_instructions
 
 

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
 from cake_runtime.api.text.detokenizer import Detokenizer, StopStringFilter
-from cake_runtime.api.text.output_grammar import OutputGrammar
-from cake_runtime.api.text.output_parser import OutputParser, OutputPart
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.parsers.output_parser import OutputParser, OutputPart
 from cake_runtime.batch import TokenLogprobs
 from cake_runtime.master.scheduler import Request
 

@@ -11,9 +11,9 @@ from cake_runtime.api.generation.reply import Reply
 from cake_runtime.api.generation.request import ChatRequest, CompletionRequest
 from cake_runtime.api.generation.sampling import for_choice, logits_settings_of, sampling_of
 from cake_runtime.api.text.detokenizer import Detokenizer
-from cake_runtime.api.text.grammar import LEAST_GRAMMAR_BYTES, GrammarBudget
-from cake_runtime.api.text.grammar_client import RemoteMatcher
-from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.grammars.grammar import LEAST_GRAMMAR_BYTES, GrammarBudget
+from cake_runtime.api.text.grammars.grammar_client import RemoteMatcher
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.logits_state import LogitsSettings, LogitsState

@@ -15,8 +15,8 @@ from cake_runtime.api.text.dialects import (
     ReasoningFormat,
     ToolCallFormat,
 )
-from cake_runtime.api.text.output_grammar import OutputGrammar
-from cake_runtime.api.text.response_template import turn_so_far
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.parsers.response_template import turn_so_far
 from cake_runtime.api.text.schemas import keywords
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.api.text.tools import ToolConfig, ToolDefinition

@@ -100,8 +100,10 @@ THINK = ReasoningFormat("<think>", "</think>")
 THINK_RESPONSE = ReasoningFormat("<think>", "</think>", "<response>", "</response>")
 BRACKETS = ReasoningFormat("[THINK]", "[/THINK]")
 THOUGHT = ReasoningFormat("<|channel>thought", "<channel|>")
+START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
+MESSAGE, END = "<|message|>", "<|end|>"
 CHANNELS = ReasoningFormat(
-    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+    f"{CHANNEL}analysis{MESSAGE}", f"{END}{START}assistant", f"{CHANNEL}final{MESSAGE}"
 )
 """gpt-oss writes a series of messages with headers, which harmony.py reads."""
 

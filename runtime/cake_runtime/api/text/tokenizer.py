@@ -11,15 +11,15 @@ from transformers.utils.chat_template_utils import encode_marked_chat
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.families import text_config
 from cake_runtime.api.errors import ApiError, ContextOverflow
-from cake_runtime.api.text.chat_template import ChatTemplate
-from cake_runtime.api.text.control_tokens import ControlTokens, Escaped
 from cake_runtime.api.text.dialects import Dialect
-from cake_runtime.api.text.grammar import GrammarCompiler
-from cake_runtime.api.text.grammar_client import GrammarClient
-from cake_runtime.api.text.grammar_messages import Vocabulary
-from cake_runtime.api.text.infill import InfillFormat
-from cake_runtime.api.text.response_template import usable_template
-from cake_runtime.api.text.template_probe import probe
+from cake_runtime.api.text.grammars.grammar import GrammarCompiler
+from cake_runtime.api.text.grammars.grammar_client import GrammarClient
+from cake_runtime.api.text.grammars.grammar_messages import Vocabulary
+from cake_runtime.api.text.parsers.response_template import usable_template
+from cake_runtime.api.text.templates.chat_template import ChatTemplate
+from cake_runtime.api.text.templates.control_tokens import ControlTokens, Escaped
+from cake_runtime.api.text.templates.infill import InfillFormat
+from cake_runtime.api.text.templates.template_probe import probe
 from cake_runtime.api.text.tokenizer_loader import GenerationConfig as GenerationConfig
 from cake_runtime.api.text.tokenizer_loader import load_tokenizer
 

@@ -5,7 +5,7 @@ import pytest
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.request import ResponseFormat
 from cake_runtime.api.text.dialects import CHANNELS, THINK
-from tests.runtime.api.text.templates import (
+from tests.runtime.api.text.own_templates import (
     FAMILIES,
     TOOL,
     call,

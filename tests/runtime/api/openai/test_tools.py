@@ -4,7 +4,7 @@ import json
 import openai
 import pytest
 
-from cake_runtime.api.text import grammar
+from cake_runtime.api.text.grammars import grammar
 from cake_runtime.api.text.tools import ToolDefinition
 from tests.runtime.api.scripted_model import serve_scripted_model
 from tests.runtime.api.text import families

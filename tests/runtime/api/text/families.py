@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cake_runtime.api.text.output_parser import OutputParser
+from cake_runtime.api.text.parsers.output_parser import OutputParser
 
 
 def dumps(value, **options):

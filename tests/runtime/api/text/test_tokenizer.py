@@ -7,7 +7,7 @@ from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
 from cake_runtime.api.errors import ApiError, ContextOverflow
 from cake_runtime.api.text.tokenizer import Tokenizer
-from tests.runtime.api.text.templates import tokenizer_with
+from tests.runtime.api.text.own_templates import tokenizer_with
 
 CHECKPOINT = Checkpoint({"vocab_size": 49152, "eos_token_id": 7}, {})
 

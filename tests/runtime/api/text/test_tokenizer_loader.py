@@ -15,7 +15,7 @@ from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import read_folder
 from cake_planner.model.hub import read_hub
 from cake_runtime.api.text.gguf_tokenizer import SPLITS
-from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.tokenizer import Tokenizer
 from tests.planner.hub import REPO, serving
 from tests.planner.samples import TINY, write_model

@@ -6,8 +6,8 @@ import pytest
 
 from cake_runtime.api.text import dialects, scanner
 from cake_runtime.api.text.dialects import THINK, Dialect
-from cake_runtime.api.text.output_grammar import OutputGrammar
-from cake_runtime.api.text.output_parser import MAX_HELD_CHARACTERS, OutputParser
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.parsers.output_parser import MAX_HELD_CHARACTERS, OutputParser
 from cake_runtime.api.text.tools import ToolConfig, ToolDefinition
 from tests.runtime.api.text.families import FAMILIES, parse, read
 

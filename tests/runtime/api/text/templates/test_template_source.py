@@ -1,7 +1,7 @@
 import jinja2
 import pytest
 
-from cake_runtime.api.text.template_source import with_early_exits
+from cake_runtime.api.text.templates.template_source import with_early_exits
 
 FIND = "{{ x.n }}{%- set ns.found = x.n == 2 -%}"
 

@@ -3,7 +3,7 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from cake_runtime.api.errors import ApiError, ContextOverflow
-from tests.runtime.api.text.templates import byte_backend, tokenizer_with
+from tests.runtime.api.text.own_templates import byte_backend, tokenizer_with
 
 QWEN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 LAYOUTS = [

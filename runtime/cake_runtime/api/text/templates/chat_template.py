@@ -6,7 +6,7 @@ from typing import Any
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.dialects import ReasoningFormat
-from cake_runtime.api.text.template_source import undeclared_variables, with_early_exits
+from cake_runtime.api.text.templates.template_source import undeclared_variables, with_early_exits
 from cake_runtime.api.text.tools import Message, Schema
 
 _CUT = "PrefillGoesHere"

@@ -4,7 +4,7 @@ import pytest
 
 from cake_runtime.api.generation.chat_prompt import prepare_chat, unused_settings
 from cake_runtime.api.generation.request import ChatMessage, ChatRequest
-from tests.runtime.api.text.templates import tokenizer_with
+from tests.runtime.api.text.own_templates import tokenizer_with
 
 
 def only(*levels):

@@ -7,8 +7,8 @@ growing conversation keeps its prompt's prefix.
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from cake_runtime.api.text.call_history import fit_calls, paired
-from cake_runtime.api.text.template_traits import (
+from cake_runtime.api.text.templates.call_history import fit_calls, paired
+from cake_runtime.api.text.templates.template_traits import (
     THINKING_BLOCK,
     CallRules,
     HistoryRules,

@@ -4,7 +4,7 @@ import re
 
 from cake_runtime.api.text.dialects import ARGUMENT_KEYS, ENVELOPE_KEYS, NAME_KEYS, ToolCallFormat
 from cake_runtime.api.text.literals import as_string, escaped, read_value, string_in
-from cake_runtime.api.text.parts import MAX_NAME_CHARACTERS, PartCollector
+from cake_runtime.api.text.parsers.parts import MAX_NAME_CHARACTERS, PartCollector
 from cake_runtime.api.text.scanner import Emit, Scanner, Step
 from cake_runtime.api.text.tools import ToolDefinition
 

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field, replace
 from itertools import count, product
 from typing import Any, get_args
 
-from cake_runtime.api.text.call_history import spelled_id, with_arguments_as_text
-from cake_runtime.api.text.chat_template import ChatTemplate, TemplateRefusal
-from cake_runtime.api.text.history import with_reasoning_under
-from cake_runtime.api.text.reasoning_controls import ReasoningControls
-from cake_runtime.api.text.template_traits import (
+from cake_runtime.api.text.templates.call_history import spelled_id, with_arguments_as_text
+from cake_runtime.api.text.templates.chat_template import ChatTemplate, TemplateRefusal
+from cake_runtime.api.text.templates.history import with_reasoning_under
+from cake_runtime.api.text.templates.reasoning_controls import ReasoningControls
+from cake_runtime.api.text.templates.template_traits import (
     THINKING_BLOCK,
     CallIds,
     CallRules,

@@ -13,8 +13,8 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from cake_runtime.api.text.output_grammar import OutputGrammar
-from cake_runtime.api.text.parts import PartCollector
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.parsers.parts import PartCollector
 
 _CALLS = "tool_calls"
 _REASONING = ("reasoning_content", "reasoning", "thinking")

@@ -9,9 +9,9 @@ import pytest
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.chat_prompt import prepare_chat
 from cake_runtime.api.generation.request import MAX_MESSAGES, ChatRequest, Function, Tool
-from cake_runtime.api.text.history import fit_history
-from cake_runtime.api.text.template_traits import STRICTEST, CallRules, HistoryRules
-from tests.runtime.api.text.templates import (
+from cake_runtime.api.text.templates.history import fit_history
+from cake_runtime.api.text.templates.template_traits import STRICTEST, CallRules, HistoryRules
+from tests.runtime.api.text.own_templates import (
     FAMILIES,
     TOOL,
     call,

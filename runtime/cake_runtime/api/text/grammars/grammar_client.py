@@ -12,7 +12,7 @@ from contextlib import suppress
 import msgspec
 
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.text.grammar_messages import (
+from cake_runtime.api.text.grammars.grammar_messages import (
     HEADER,
     Advance,
     Advanced,
@@ -25,7 +25,7 @@ from cake_runtime.api.text.grammar_messages import (
     Vocabulary,
     frame,
 )
-from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.tools import ToolDefinition
 
 MAX_GRAMMAR_MEMORY_BYTES = 256 << 20

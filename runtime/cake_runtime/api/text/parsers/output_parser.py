@@ -4,15 +4,15 @@ It splits a reply's text into reasoning, content and tool calls as the text arri
 that dialects.py defines. The result does not depend on how the text is cut. It does no I/O.
 """
 
-from cake_runtime.api.text.call_reader import CallReader
 from cake_runtime.api.text.dialects import CHANNELS, ReasoningFormat
-from cake_runtime.api.text.harmony import read_messages
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.literals import is_json
-from cake_runtime.api.text.output_grammar import OutputGrammar
-from cake_runtime.api.text.parts import OutputPart as OutputPart
-from cake_runtime.api.text.parts import PartCollector
-from cake_runtime.api.text.parts import PartKind as PartKind
-from cake_runtime.api.text.response_template import TemplateReader
+from cake_runtime.api.text.parsers.call_reader import CallReader
+from cake_runtime.api.text.parsers.harmony import read_messages
+from cake_runtime.api.text.parsers.parts import OutputPart as OutputPart
+from cake_runtime.api.text.parsers.parts import PartCollector
+from cake_runtime.api.text.parsers.parts import PartKind as PartKind
+from cake_runtime.api.text.parsers.response_template import TemplateReader
 from cake_runtime.api.text.scanner import MAX_HELD_CHARACTERS as MAX_HELD_CHARACTERS
 from cake_runtime.api.text.scanner import Scanner, Step, finish
 

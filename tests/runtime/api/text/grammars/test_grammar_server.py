@@ -7,7 +7,7 @@ import openai
 import psutil
 import pytest
 
-from cake_runtime.api.text import grammar_client
+from cake_runtime.api.text.grammars import grammar_client
 from tests.runtime.api.costly import COSTLY_PATTERN, formatted, ref_chain
 from tests.runtime.api.scripted_model import serve_scripted_model
 from tests.runtime.rig import until
@@ -169,7 +169,7 @@ async def test_a_bug_in_a_grammar_process_is_logged_without_the_schema(
 ):
     (tmp_path / "bug").mkdir()
     (tmp_path / "bug" / "sitecustomize.py").write_text(
-        "from cake_runtime.api.text import grammar\n"
+        "from cake_runtime.api.text.grammars import grammar\n"
         "real = grammar.to_lark\n"
         "grammar.to_lark = lambda given, *rest: (\n"
         "    {}[given.schema['title']] if 'title' in given.schema else real(given, *rest)\n"

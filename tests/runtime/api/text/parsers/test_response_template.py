@@ -1,10 +1,10 @@
 from dataclasses import replace
 
 import pytest
-
-from cake_runtime.api.text.response_template import turn_so_far, usable_template
-from tests.runtime.api.text.families import parse
 from tests.runtime.api.text.test_output_parser import SHORT, grammar_of
+
+from cake_runtime.api.text.parsers.response_template import turn_so_far, usable_template
+from tests.runtime.api.text.families import parse
 
 TEMPLATE = {
     "start_anchor": "bot:",

@@ -4,10 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cake_runtime.api.text.calls_grammar import arguments_by_name, calls_after, object_start
-from cake_runtime.api.text.dialects import CHANNELS, ENVELOPE_KEYS, HARMONY, ReasoningFormat
-from cake_runtime.api.text.harmony import CHANNEL, CONSTRAIN, END, MESSAGE
-from cake_runtime.api.text.lark import SPACE, LarkRules, one_of
+from cake_runtime.api.text.dialects import (
+    CHANNEL,
+    CHANNELS,
+    CONSTRAIN,
+    END,
+    ENVELOPE_KEYS,
+    HARMONY,
+    MESSAGE,
+    ReasoningFormat,
+)
+from cake_runtime.api.text.grammars.calls_grammar import (
+    arguments_by_name,
+    calls_after,
+    object_start,
+)
+from cake_runtime.api.text.grammars.lark import SPACE, LarkRules, one_of
 from cake_runtime.api.text.tools import Schema, ToolConfig, ToolDefinition
 
 

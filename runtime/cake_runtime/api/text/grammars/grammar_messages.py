@@ -8,7 +8,7 @@ import struct
 import msgspec
 
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.text.output_grammar import OutputGrammar
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 
 HEADER = struct.Struct("!I")
 """The length of the JSON that follows."""

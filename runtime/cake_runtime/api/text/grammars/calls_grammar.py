@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterable
 
-from cake_runtime.api.text.arguments_grammar import ArgumentsWriter
 from cake_runtime.api.text.dialects import ARGUMENT_KEYS, ToolCallFormat
-from cake_runtime.api.text.lark import SPACE, SPACE_PATTERN, LarkRules, one_of, spaced
+from cake_runtime.api.text.grammars.arguments_grammar import ArgumentsWriter
+from cake_runtime.api.text.grammars.lark import SPACE, SPACE_PATTERN, LarkRules, one_of, spaced
 from cake_runtime.api.text.tools import ToolConfig
 
 _ID = "/[A-Za-z0-9]{1,32}/"

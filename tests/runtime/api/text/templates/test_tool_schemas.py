@@ -3,8 +3,8 @@ import json
 import pytest
 
 from cake_runtime.api.generation.request import Function, Tool
-from cake_runtime.api.text.tool_schemas import inlined, plain
-from tests.runtime.api.text.templates import message, native, rendered, template
+from cake_runtime.api.text.templates.tool_schemas import inlined, plain
+from tests.runtime.api.text.own_templates import message, native, rendered, template
 
 PLACE = {"type": "object", "description": "A place.", "properties": {"city": {"type": "string"}}}
 INDIRECT = {

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, groupby
 
-from cake_runtime.api.text.template_traits import CallIds, CallRules
+from cake_runtime.api.text.templates.template_traits import CallIds, CallRules
 from cake_runtime.api.text.tools import Message, with_calls_as_text
 
 _NO_RESULT = "(no result)"

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from cake_planner.errors import CakeError
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.text.output_grammar import OutputGrammar, to_lark
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar, to_lark
 from cake_runtime.api.text.tools import ToolDefinition
 
 MAX_GRAMMAR_BYTES = 256 << 10

@@ -22,8 +22,8 @@ import msgspec
 import psutil
 
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.text.grammar import GrammarCompiler
-from cake_runtime.api.text.grammar_messages import (
+from cake_runtime.api.text.grammars.grammar import GrammarCompiler
+from cake_runtime.api.text.grammars.grammar_messages import (
     HEADER,
     Advance,
     Advanced,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
-from cake_runtime.api.text.reasoning_controls import ReasoningControls
+from cake_runtime.api.text.templates.reasoning_controls import ReasoningControls
 
 CallIds = Literal["any", "nine", "named"]
 """Mistral wants nine letters or digits. Kimi shows the id in place of the function's name."""

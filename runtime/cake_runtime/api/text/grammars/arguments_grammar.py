@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from cake_runtime.api.text.dialects import RAW_QUOTE, ToolCallFormat
-from cake_runtime.api.text.lark import SPACE, LarkRules, one_of, spaced
+from cake_runtime.api.text.grammars.lark import SPACE, LarkRules, one_of, spaced
 from cake_runtime.api.text.literals import BARE_KEY, PYTHON_CONSTANTS, as_string
 from cake_runtime.api.text.schemas import (
     GENERAL_KEYWORDS,

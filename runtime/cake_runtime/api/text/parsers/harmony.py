@@ -2,11 +2,10 @@
 
 import re
 
-from cake_runtime.api.text.parts import PartCollector
+from cake_runtime.api.text.dialects import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from cake_runtime.api.text.parsers.parts import PartCollector
 from cake_runtime.api.text.scanner import Emit, Scanner, Step
 
-START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
-MESSAGE, END = "<|message|>", "<|end|>"
 _BOUNDARIES = (END, START, CHANNEL, "<|call|>", "<|return|>")
 _CHANNEL_NAME = re.compile(r"<\|channel\|>\s*(analysis|commentary|final)?")
 _RECIPIENT = re.compile(r"to=([^\s<]+)")

@@ -1,0 +1,1 @@
+"""Constrained decoding: grammars, and the processes that turn them into token masks."""

@@ -1,0 +1,1 @@
+"""From a reply's text to its reasoning, content and tool calls."""

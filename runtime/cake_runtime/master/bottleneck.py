@@ -20,10 +20,8 @@ HALF_LIFE_SECONDS = 3.0
 EVIDENCE_SECONDS = 0.5
 SETTLE_SECONDS = 3.0
 """How long a new verdict must hold before it is reported. Workers' reports lag by up to 1 s."""
-PAUSE_SECONDS = 3.0
-"""How long the bottleneck may be idle while other parts work, and still be reported."""
 LINGER_SECONDS = 30.0
-"""How long an idle pipeline's measurements are kept for its next request."""
+"""How long a verdict outlasts the work, so that bursts do not each rewrite a cluster's status."""
 
 _Part = tuple[str, Literal["stage", "link"]]
 
@@ -33,8 +31,6 @@ class BottleneckDetector:
         self.bottleneck: Bottleneck | None = None
         self._busy: dict[_Part, float] = defaultdict(float)
         """Each part's busy seconds, with exponential decay."""
-        self._rested: dict[_Part, float] = defaultdict(float)
-        """The seconds since each part last worked."""
         self._working = self._idle = self._verdict_age = 0.0
         self._named: _Part | None = None
         self._proposed: _Part | None = None
@@ -50,19 +46,12 @@ class BottleneckDetector:
         self._proposed = verdict
         if self._verdict_age >= SETTLE_SECONDS:
             self._named = verdict
-        named = self._named
-        self.bottleneck = self._describe(named, stages) if named and self._at_work(named) else None
-
-    def _at_work(self, part: _Part) -> bool:
-        """An idle part limits nothing. A short pause is only its wait for the other parts."""
-        return not self._idle and self._rested[part] <= PAUSE_SECONDS
+        self.bottleneck = self._describe(self._named, stages) if self._named else None
 
     def _add(self, stages: Sequence[WorkerStatus], seconds: float) -> None:
         shares: dict[_Part, float] = {}
         for stage in stages:
             shares[stage.name, "stage"], shares[stage.name, "link"] = stage.busy, stage.link_busy
-        for part, share in shares.items():
-            self._rested[part] = 0.0 if share else self._rested[part] + seconds
         if not (most := max(shares.values(), default=0.0)):
             self._idle += seconds
             return

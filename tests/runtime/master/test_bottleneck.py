@@ -54,21 +54,19 @@ def test_reports_that_are_out_of_step_name_nothing():
         assert not any(names + watch(detector, 2 * LINGER_SECONDS, (0, 0)))
 
 
-def test_an_idle_pipeline_has_no_bottleneck_but_remembers_it_for_a_while():
+def test_a_short_request_is_judged_and_the_verdict_lingers_then_goes():
     detector = BottleneckDetector()
     watch(detector, 1, (0.1, 0.7))
-    assert not any(watch(detector, LINGER_SECONDS - 1, (0, 0)))
-    assert watch(detector, 1, (0.1, 0.7)) == [("b", "stage")] * 4
-    assert not any(watch(detector, LINGER_SECONDS, (0, 0)))
+    assert watch(detector, LINGER_SECONDS - 1, (0, 0))[16:] == [("b", "stage")] * 100
+    assert watch(detector, 1, (0, 0))[-1] is None
     assert not any(watch(detector, 9, (0.3, 0.3)))
 
 
-def test_a_stage_that_stays_idle_while_others_work_is_not_named():
-    detector = BottleneckDetector()
-    watch(detector, 10, (0.1, 0.9))
-    names = watch(detector, 20, (0.02, 0))
-    assert names[:12] == [("b", "stage")] * 12
-    assert not any(names[12:])
+def test_bursts_do_not_make_it_flap():
+    detector, names = BottleneckDetector(), []
+    for _ in range(20):
+        names += watch(detector, 2, (0.1, 0.7)) + watch(detector, 10, (0, 0))
+    assert [bool(name) for name, _ in groupby(names)] == [False, True]
 
 
 @pytest.mark.parametrize(("name", "called"), [("stage-1", "stage-1"), ("attic", "stage attic")])

@@ -4,7 +4,16 @@ import re
 
 from playwright.async_api import expect
 
-from tests.runtime.api.page.chat import LONG, ask, box, button, converse, submit, wait_for_end
+from tests.runtime.api.page.chat import (
+    LONG,
+    ask,
+    box,
+    button,
+    converse,
+    stalled,
+    submit,
+    wait_for_end,
+)
 from tests.runtime.api.scripted_fake import serve_script
 from tests.runtime.fakes import FakeRunner
 from tests.runtime.rig import hurry_verdicts, until
@@ -114,6 +123,10 @@ async def test_the_bottleneck_is_named_and_marked_only_while_it_works(rig, page,
         "Load · bottleneck"
     )
     await expect(page.locator(".slowest")).to_have_count(1)
+    with stalled(rig):  # The request runs, but stage-1 has nothing to do.
+        await expect(page.locator("#stages li").last).to_contain_text("Load0%")
+        await expect(page.locator("#bottleneck")).to_be_hidden()
+    await expect(page.locator("#bottleneck")).to_be_visible()
     await button(page, "Stop").click()
     await expect(page.locator("#bottleneck")).to_be_hidden()
     await expect(page.locator(".slowest")).to_have_count(0)

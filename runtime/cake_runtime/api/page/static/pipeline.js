@@ -15,7 +15,7 @@ export async function followPipeline() {
 
 function draw(master) {
   const { stages, running, waiting, kvBlocks, freeKvBlocks } = master;
-  const bottleneck = running ? master.bottleneck : null; // Loads lag the last request by a second.
+  const bottleneck = bottleneckAtWork(master);
   const usedBlocks = kvBlocks - freeKvBlocks;
   document.title = `${master.model} · Cake`;
   setText(byId("model"), master.model.split("/").findLast(Boolean));
@@ -28,6 +28,12 @@ function draw(master) {
     kvBlocks && gauge("KV cache", usedBlocks, kvBlocks, `${usedBlocks} of ${kvBlocks} blocks`),
     element("p", { className: "note" }, `${master.dtype} · context of ${master.context} tokens`),
   ].filter(Boolean));
+}
+
+/** The master's verdict outlasts the work that it is about, and the loads lag it by a second. */
+function bottleneckAtWork({ bottleneck, running, stages }) {
+  const stage = stages.find(({ name }) => name === bottleneck?.stage);
+  return running && stage?.[bottleneck.part === "link" ? "linkBusy" : "busy"] ? bottleneck : null;
 }
 
 function drawOffline() {

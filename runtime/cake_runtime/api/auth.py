@@ -17,6 +17,8 @@ TOPOLOGY_PATH = "/api/v1/topology"
 _KEYLESS_PATHS = {"/health", "/ready", "/status", "/metrics", *page.PATHS}
 """All other paths need the API key, so a new route is protected by default."""
 _LOGIN_PATHS = {TOPOLOGY_PATH, *page.PATHS}
+_PAGE_HEADER = "X-Cake-Page"
+"""Marks the page's requests. A 401 would make its browser forget our login, or a proxy's."""
 
 
 def check_login(login: str) -> None:
@@ -44,10 +46,9 @@ def auth_middleware(
         if accepted:
             given = _credentials(request)
             if not sum(_is_among(secret, accepted.get(scheme, [])) for scheme, secret in given):
-                if basic and _is_logged_in_browser(request, basic):
-                    # A browser sends its login to every path, and forgets it on any 401.
-                    raise _key_refused(given, status=403)
-                raise _login_refused(given) if "basic" in accepted else _key_refused(given)
+                if "basic" in accepted:
+                    raise _login_refused(given)
+                raise _key_refused(given, 403 if _PAGE_HEADER in request.headers else 401)
         return await handler(request)
 
     return authenticate
@@ -60,19 +61,13 @@ def _credentials(request: web.Request) -> list[tuple[str, str]]:
     return [(scheme, secret.strip()) for scheme, secret in sent if secret.strip()]
 
 
-def _is_logged_in_browser(request: web.Request, basic: str) -> bool:
-    logins = [secret for scheme, secret in _credentials(request) if scheme == "basic"]
-    is_browser = request.headers.get("User-Agent", "").startswith("Mozilla/")
-    return is_browser and _is_among(basic, logins)
-
-
 def _login_refused(given: list[tuple[str, str]]) -> ApiError:
     problem = "wrong" if given else "missing"
     message = f"the login is {problem}; give the user and password of the server's --ui-auth"
     return ApiError(message, code="invalid_login", status=401)
 
 
-def _key_refused(given: list[tuple[str, str]], status: int = 401) -> ApiError:
+def _key_refused(given: list[tuple[str, str]], status: int) -> ApiError:
     problem = "wrong" if any(scheme == "bearer" for scheme, _ in given) else "missing"
     advice = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
     return ApiError(f"the API key is {problem}; {advice}", code="invalid_api_key", status=status)

@@ -86,11 +86,11 @@ async def test_the_key_may_come_in_x_api_key_and_either_header_is_enough(rig):
     assert "key is wrong" in (await refusal.json())["error"]["message"]
 
 
-async def test_a_logged_in_browser_is_refused_the_api_without_a_401(rig):
+async def test_only_the_page_is_refused_the_api_without_a_401(rig):
     await rig.serve({"a": "0-11"}, api_key="sesame", ui_auth=LOGIN)
-    for path in ("/v1/models", "/favicon.ico"):
-        for name, status in {"login": 403, "wrong login": 401, "key as a login": 401}.items():
-            headers = {"Authorization": HEADERS[name], "User-Agent": "Mozilla/5.0"}
-            response = await rig.http.get(path, headers=headers)
+    for name in ("login", "wrong login"):  # The second may be a proxy's.
+        for header, status in {"X-Cake-Page": 403, "User-Agent": 401}.items():
+            headers = {"Authorization": HEADERS[name], header: "Mozilla/5.0"}
+            response = await rig.http.get("/v1/models", headers=headers)
             error = (await response.json())["error"]
             assert (response.status, error["code"]) == (status, "invalid_api_key")

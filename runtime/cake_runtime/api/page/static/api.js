@@ -43,7 +43,8 @@ export async function* complete(parameters, signal) {
 
 async function request(path, options = {}) {
   // The Authorization header is left to the browser, for the login of --ui-auth or of a proxy.
-  const headers = { "Content-Type": "application/json", ...(key && { "X-Api-Key": key }) };
+  // X-Cake-Page has a wrong key refused with 403, because a 401 would make the browser forget that login.
+  const headers = { "Content-Type": "application/json", "X-Cake-Page": "1", ...(key && { "X-Api-Key": key }) };
   // fetch rejects a URL that contains credentials, as the page's own URL may.
   const url = new URL(path, location.origin + location.pathname);
   const response = await fetch(url, { ...options, headers }).catch(() => {

@@ -34,6 +34,7 @@ MARKUP = {
         '<tr><td>1</td><td class="right"><code>e || f</code></td></tr></tbody></table>'
     ),
     "See http://a.invalid/b_c_%20d.": f"<p>See {link(*['http://a.invalid/b_c_%20d'] * 2)}.</p>",
+    "[](http://a.invalid/b) c": f"<p>[]({link(*['http://a.invalid/b'] * 2)}) c</p>",
     "![](http://a.invalid/b)": f"<p>{link(*['http://a.invalid/b'] * 2)}</p>",
 }
 VERBATIM = [
@@ -48,6 +49,7 @@ VERBATIM = [
     "  two spaces",
     "x\n=\ny",
     "[1]: source",
+    "handlers[name](), a[b[0]]( ), ![c]() and [](int x) {}",
     "<b>a</b> &amp; &copy",
     "[a](javascript:b) [c](data:d) table[i](x) ![e](/status) <ftp://f.invalid>",
 ]

@@ -13,6 +13,7 @@ const OPERAND = String.raw`(?![\p{scx=Han}\p{scx=Hira}\p{scx=Kana}\p{scx=Hang}\p
 const NOT_OPENING = new RegExp(
   String.raw`(?<=${OPERAND}|[)\]}^\\])\*|(?<=[./])\*(?!\*+\p{L})|\*(?=[.,/)])|__[a-z\d_]{1,50}__`, "uy");
 const NOT_CLOSING = new RegExp(String.raw`\*(?=${OPERAND}|\()|(?<=/)\*+[./]`, "uy");
+const EMPTY_LINK = /(?<=(?<!!)\[)\]|\]\(\s*\)/y; // At the label's end. An image needs no text.
 
 const parser = new MarkdownIt({ linkify: true });
 // These would drop or change "&amp;", the indentation of a line, a line of "=", and "[1]: source".
@@ -34,6 +35,13 @@ parser.inline.State = class extends parser.inline.State {
     run.can_close &&= !matchAt(NOT_CLOSING, this.src, start);
     return run;
   }
+};
+
+/** A link needs a text and an address, or it would eat characters, as in handlers[name](). */
+const { parseLinkLabel } = parser.helpers;
+parser.helpers.parseLinkLabel = (state, start, ...rest) => {
+  const end = parseLinkLabel(state, start, ...rest);
+  return end < 0 || matchAt(EMPTY_LINK, state.src, end) ? -1 : end;
 };
 
 /** Returns markdown-it's flat list of tokens. */

@@ -8,7 +8,14 @@ import msgspec
 
 from cake_runtime.api.anthropic.writer import MessageWriter
 from cake_runtime.api.generation.adapter import Translation
-from cake_runtime.api.generation.content import ContentPart, json_text, result_text, text_parts
+from cake_runtime.api.generation.content import (
+    ContentPart,
+    json_text,
+    result_text,
+    schema_format,
+    text_parts,
+    tool_call,
+)
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
 from cake_runtime.api.generation.request import MAX_MESSAGES, ChatRequest, SamplingParameters
 
@@ -132,8 +139,7 @@ def translate(given: Json) -> Translation:
         "tools": list(_tools(request.tools, ignored)),
         "tool_choice": _tool_choice(choice),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "response_format": output_format
-        and {"type": "json_schema", "json_schema": {"schema": output_format.schema}},
+        "response_format": output_format and schema_format(output_format.schema),
         # Anthropic's models think only when asked, and callers read `content[0].text`.
         "think": bool(request.thinking and request.thinking.type != "disabled"),
         "reasoning_effort": output.effort,
@@ -169,8 +175,7 @@ def _turn(role: str, blocks: list[_Block], param: str) -> Json:
     calls, thoughts, others = [], [], []
     for block in blocks:
         if block.type.endswith("tool_use"):
-            function = {"name": block.name, "arguments": json_text(block.input or {})}
-            calls.append({"id": block.id, "function": function})
+            calls.append(tool_call(block.id, block.name, block.input))
         elif block.type == "thinking":
             thoughts.append(block.thinking or "")
         else:

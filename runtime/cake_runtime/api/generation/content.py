@@ -1,4 +1,4 @@
-"""Reads the parts of a message's content, which all protocols spell nearly alike. No I/O."""
+"""Reads what all protocols spell nearly alike: content, tool calls and schemas. No I/O."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from cake_runtime.api.errors import ApiError
+from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.request import TextPart
 
 
@@ -20,6 +21,31 @@ class ContentPart(msgspec.Struct, kw_only=True):
 
 
 Content = str | Sequence[ContentPart] | None
+
+
+class SentFunction(msgspec.Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class SentCall(msgspec.Struct):
+    """A tool call in a client's history."""
+
+    function: SentFunction
+    id: str | None = None
+
+    def as_tool_call(self) -> Json:
+        return tool_call(self.id, self.function.name, self.function.arguments)
+
+
+def tool_call(call_id: str | None, name: str, arguments: Any) -> Json:
+    text = arguments if isinstance(arguments, str) else json_text(arguments or {})
+    return {"id": call_id or "", "function": {"name": name, "arguments": text}}
+
+
+def schema_format(schema: Any) -> Json:
+    """The `response_format` that asks for a JSON schema."""
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
 def text_parts(content: Content, param: str) -> str | list[TextPart]:

@@ -41,7 +41,7 @@ def for_choice(sampling: SamplingParams, index: int) -> SamplingParams:
 
 
 def end_tokens_of(params: ChatRequest | CompletionRequest, tokenizer: Tokenizer) -> frozenset[int]:
-    _check_tokens(params.stop_token_ids, tokenizer, "stop_token_ids")
+    check_tokens(params.stop_token_ids, tokenizer, "stop_token_ids")
     own = frozenset(params.stop_token_ids)
     if params.ignore_eos:
         return own
@@ -53,7 +53,7 @@ def logits_settings_of(
     params: ChatRequest | CompletionRequest, tokenizer: Tokenizer
 ) -> LogitsSettings:
     bias = {int(token): value for token, value in params.logit_bias.items()}
-    _check_tokens(bias, tokenizer, "logit_bias")
+    check_tokens(bias, tokenizer, "logit_bias")
     if params.min_tokens > params.token_limit:
         raise ApiError(f"min_tokens is over the limit of {params.token_limit}", "min_tokens")
     repetition = params.repetition_penalty or tokenizer.defaults.repetition_penalty or 1.0
@@ -77,6 +77,6 @@ def logits_settings_of(
     )
 
 
-def _check_tokens(tokens: Collection[int], tokenizer: Tokenizer, param: str) -> None:
+def check_tokens(tokens: Collection[int], tokenizer: Tokenizer, param: str) -> None:
     if tokens and max(tokens) >= tokenizer.vocab_size:
         raise ApiError(f"this model's tokens are 0 to {tokenizer.vocab_size - 1}", param)

@@ -8,7 +8,7 @@ import msgspec
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Generation, ResponseWriter, Translation
-from cake_runtime.api.generation.content import json_text, text_only
+from cake_runtime.api.generation.content import SentCall, schema_format, text_only
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
 from cake_runtime.api.generation.request import (
     MAX_MESSAGES,
@@ -41,22 +41,12 @@ class _Options(SamplingParameters, kw_only=True):
     num_predict: int | None = None
 
 
-class _Function(msgspec.Struct):
-    name: str
-    arguments: Json | str | None = None
-
-
-class _Call(msgspec.Struct):
-    function: _Function
-    id: str | None = None
-
-
 class _Message(msgspec.Struct):
     role: str
     content: str | None = None
     thinking: str | None = None
     images: list[str] | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[SentCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
@@ -130,16 +120,14 @@ def _load(
 
 def _common(request: _Request) -> Json:
     options = request.options or _Options()
-    limit, schema = options.num_predict, request.format
-    response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    limit = options.num_predict
+    schema = {"type": "object"} if request.format == "json" else request.format
     return options.sampling_fields() | {
         "model": request.model,
         "stream": request.stream,
         "seed": None if options.seed == -1 else options.seed,
         "max_tokens": NO_LIMIT if limit is not None and limit <= 0 else limit,
-        "response_format": (
-            {"type": "json_object"} if schema == "json" else response_format if schema else None
-        ),
+        "response_format": schema_format(schema) if schema else None,
     }
 
 
@@ -161,11 +149,5 @@ def _message(message: _Message, ignored: list[str]) -> Json:
         "reasoning_content": message.thinking,
         "name": message.tool_name,
         "tool_call_id": message.tool_call_id,
-        "tool_calls": [_call(call) for call in message.tool_calls or []],
+        "tool_calls": [call.as_tool_call() for call in message.tool_calls or []],
     }
-
-
-def _call(call: _Call) -> Json:
-    arguments = call.function.arguments or {}
-    text = arguments if isinstance(arguments, str) else json_text(arguments)
-    return {"id": call.id or "", "function": {"name": call.function.name, "arguments": text}}

@@ -7,7 +7,14 @@ import msgspec
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translation
-from cake_runtime.api.generation.content import ContentPart, json_text, result_text, text_parts
+from cake_runtime.api.generation.content import (
+    ContentPart,
+    SentCall,
+    SentFunction,
+    result_text,
+    schema_format,
+    text_parts,
+)
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
 from cake_runtime.api.generation.request import (
     MAX_MESSAGES,
@@ -65,16 +72,6 @@ class _Hints(msgspec.Struct):
     reasoning: _Thinking | None = None
 
 
-class _Function(msgspec.Struct):
-    name: str
-    arguments: str | Json | None = None
-
-
-class _Call(msgspec.Struct):
-    function: _Function
-    id: str | None = None
-
-
 class _Message(msgspec.Struct):
     """The fields of a message that clients spell in several ways."""
 
@@ -83,8 +80,8 @@ class _Message(msgspec.Struct):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
-    tool_calls: list[_Call] | None = None
-    function_call: _Function | None = None
+    tool_calls: list[SentCall] | None = None
+    function_call: SentFunction | None = None
 
 
 class _Chat(msgspec.Struct):
@@ -140,7 +137,7 @@ def _common(given: Json, ignored: list[str]) -> Json:
             schema = given.pop("json_schema")
         case _:
             return given
-    return given | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    return given | {"response_format": schema_format(schema)}
 
 
 def _read_thinking(given: Json, ignored: list[str]) -> dict[str, str]:
@@ -187,7 +184,7 @@ def _is_function(tool: Any, ignored: list[str]) -> bool:
 def _message(message: _Message, param: str, ignored: list[str]) -> Json:
     role = "tool" if message.role == "function" else message.role
     content = message.content or message.refusal
-    calls = message.tool_calls or [_Call(call) for call in [message.function_call] if call]
+    calls = message.tool_calls or [SentCall(call) for call in [message.function_call] if call]
     reasoning = message.reasoning if isinstance(message.reasoning, str) else None
     return {
         "role": role,
@@ -197,11 +194,5 @@ def _message(message: _Message, param: str, ignored: list[str]) -> Json:
             else text_parts(content, param)
         ),
         "reasoning_content": message.reasoning_content or reasoning,
-        "tool_calls": [_call(call) for call in calls] or None,
+        "tool_calls": [call.as_tool_call() for call in calls] or None,
     }
-
-
-def _call(call: _Call) -> Json:
-    arguments = call.function.arguments or ""
-    text = arguments if isinstance(arguments, str) else json_text(arguments)
-    return {"id": call.id or "", "function": {"name": call.function.name, "arguments": text}}

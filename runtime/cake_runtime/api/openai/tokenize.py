@@ -8,6 +8,7 @@ from aiohttp import web
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json, Leniency
+from cake_runtime.api.generation.sampling import check_tokens
 from cake_runtime.api.generation.service import MAX_COUNTED_TOKENS, GenerationService
 from cake_runtime.api.openai.request import translate_chat
 
@@ -64,7 +65,6 @@ def _tokenize(service: GenerationService, given: Json, ignored: list[str]) -> Js
 
 def _detokenize(service: GenerationService, given: Json, ignored: list[str]) -> Json:
     tokenizer, tokens = service.tokenizer, _LENIENCY.read(given, _Tokens, ignored).tokens
-    if tokens and max(tokens) >= tokenizer.vocab_size:
-        raise ApiError(f"this model's tokens are 0 to {tokenizer.vocab_size - 1}", "tokens")
+    check_tokens(tokens, tokenizer, "tokens")
     text = tokenizer.decode(tokens, skip_special_tokens=False)
     return {"prompt": text, "content": text}

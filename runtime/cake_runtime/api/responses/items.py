@@ -6,7 +6,13 @@ from typing import Any
 import msgspec
 
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.generation.content import ContentPart, json_text, result_text, text_parts
+from cake_runtime.api.generation.content import (
+    ContentPart,
+    json_text,
+    result_text,
+    text_parts,
+    tool_call,
+)
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.request import TextPart
 from cake_runtime.api.responses.tools import CUSTOM_INPUT, Tool, flat_name
@@ -79,8 +85,4 @@ def to_messages(items: Sequence[Item], ignored: list[str]) -> list[Json]:
 
 def _call(item: Item) -> Json:
     arguments = {CUSTOM_INPUT: item.input} if item.kind == "custom_tool_call" else item.arguments
-    function = {
-        "name": flat_name(item.namespace, item.name or ""),
-        "arguments": arguments if isinstance(arguments, str) else json_text(arguments or {}),
-    }
-    return {"id": item.call_id or "", "function": function}
+    return tool_call(item.call_id, flat_name(item.namespace, item.name or ""), arguments)

@@ -8,6 +8,7 @@ import msgspec
 from cake_runtime.api.bodies import MAX_BODY_BYTES
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translation
+from cake_runtime.api.generation.content import schema_format
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
 from cake_runtime.api.generation.request import (
     MAX_MESSAGES,
@@ -164,5 +165,5 @@ def _response_format(text_format: _Format | None) -> Json | None:
         return None
     if (text_format.type == "json_schema") != (text_format.schema is not None):
         raise ApiError("the type json_schema and the field schema go together", "text.format")
-    schema = None if text_format.schema is None else {"schema": text_format.schema}
-    return {"type": text_format.type, "json_schema": schema}
+    schema = text_format.schema
+    return {"type": text_format.type} if schema is None else schema_format(schema)

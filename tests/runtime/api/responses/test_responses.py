@@ -8,6 +8,7 @@ from openai.types.responses import ResponseStreamEvent
 
 from cake_runtime.api import sse
 from cake_runtime.api.responses import store
+from cake_runtime.api.responses.request import translate
 from tests.runtime.api.agent_model import IGNORED, WEATHER, AgentModel, call
 
 PATH = "/v1/responses"
@@ -37,6 +38,10 @@ async def events_of(rig, **body):
         assert name == f"event: {events[-1].type}"
     assert [event.sequence_number for event in events] == list(range(len(events)))
     return events
+
+
+def allowed(mode, *tools):
+    return {"type": "allowed_tools", "mode": mode, "tools": list(tools)}
 
 
 def results_for(response):
@@ -128,6 +133,26 @@ async def test_namespaces_and_custom_tools_are_called_and_hosted_tools_are_left_
     assert model.turns[0][2::2] == (("sky__weather", {"city": "A"}), ("patch", {"input": "+x\n"}))
 
 
+def test_an_allowed_namespace_is_expanded_once_and_hosted_tools_allow_no_call():
+    def choice(*tools):
+        offered = [sky | {"tools": [TOOL, TOOL | {"name": "wind"}]}, TOOL | {"name": "tide"}]
+        body = {"input": "Hi", "tools": offered, "tool_choice": allowed("auto", *tools)}
+        return translate(store.ResponseStore(), body).params.tool_choice
+
+    sky = {"type": "namespace", "name": "sky"}
+    names = [tool.function.name for tool in choice(*[sky] * 2000).allowed_tools.tools]
+    assert names == ["sky__weather", "sky__wind"]
+    assert choice({"type": "web_search"}) == "none"
+
+
+async def test_items_may_list_a_hosted_tools_functions_and_add_a_tool_again(rig, model):
+    listing = {"type": "mcp_list_tools", "tools": [{"name": "find", "input_schema": {}}]}
+    added = {"type": "additional_tools", "role": "developer", "tools": [TOOL]}
+    items = [listing, added, {"role": "user", "content": "Hi"}]
+    await create(rig, input=items, previous_response_id=(await create(rig, input=items)).id)
+    assert [tool.function.name for tool in model.chats[-1].tools] == ["weather"]
+
+
 async def test_a_cut_reply_is_incomplete(rig, model):
     last = (await events_of(rig, input="Hi", max_output_tokens=3))[-1]
     assert (last.type, last.response.output_text) == ("response.incomplete", "Hel")
@@ -193,6 +218,8 @@ async def test_a_refusal_names_the_parameter_as_this_protocol_does(rig, model):
         ({"conversation": "conv_1"}, "conversation"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"tools": [{"type": "namespace", "name": "a" * 129, "tools": [TOOL]}]}, "tools[0].name"),
+        ({"tool_choice": allowed("required", {"type": "web_search"})}, "tool_choice"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input"),
         ({"input": [{"type": "input_text", "text": "Hi"}]}, "input"),
         ({"input": [{"type": "input_image", "image_url": "x"}]}, "input"),

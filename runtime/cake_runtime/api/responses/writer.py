@@ -10,7 +10,7 @@ import msgspec
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Generation, ResponseWriter
 from cake_runtime.api.generation.leniency import Json
-from cake_runtime.api.generation.logprobs import logprobs_entry
+from cake_runtime.api.generation.logprobs import TextLogprobs
 from cake_runtime.api.generation.output_blocks import BlockEvent, BlockSplitter, OutputBlock
 from cake_runtime.api.generation.reply import ReplyUpdate
 from cake_runtime.api.responses.tools import CUSTOM_INPUT, ToolTable
@@ -49,22 +49,21 @@ class ResponsesWriter(ResponseWriter):
         self._splitter, self._sequence = BlockSplitter(), itertools.count()
         self._output: list[Json] = []
         self._logprobs: dict[int, list[msgspec.Raw]] = defaultdict(list)
+        self._text_logprobs = generation.token_bytes and TextLogprobs(generation.token_bytes)
         self._started, self._result = False, echoed
 
     def push(self, update: ReplyUpdate) -> bytes:
         events = self._opening()
+        if self._text_logprobs:
+            self._text_logprobs.add(update.scores)
         for event in self._splitter.push(update.parts):
-            logprobs = []
-            if event.step == "delta" and event.block.kind == "text":
-                logprobs, update = self._entries(update), update._replace(scores=[])
-                self._logprobs[event.block.index] += logprobs
-            events += self._events(event, "completed", logprobs)
+            events += self._events(event, "completed")
         return self._frames(events)
 
     def finish(self) -> bytes:
         cut = self._generation.replies[0].finish == "length"
         status = "incomplete" if cut else "completed"
-        events = [e for stop in self._splitter.close() for e in self._events(stop, status, [])]
+        events = [e for stop in self._splitter.close() for e in self._events(stop, status)]
         self._result = self._response(status) | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": self._usage(),
@@ -100,12 +99,10 @@ class ResponsesWriter(ResponseWriter):
             return b""
         return b"".join(typed_event(e | {"sequence_number": next(self._sequence)}) for e in events)
 
-    def _events(self, event: BlockEvent, status: str, logprobs: list[msgspec.Raw]) -> list[Json]:
+    def _events(self, event: BlockEvent, status: str) -> list[Json]:
         step, block, _ = event
         where = {"item_id": _item_id(block), "output_index": block.index}
-        inner = (
-            self._call_events(event) if block.kind == "call" else self._part_events(event, logprobs)
-        )
+        inner = self._call_events(event) if block.kind == "call" else self._part_events(event)
         events = [{"type": f"response.{name}", **where, **fields} for name, fields in inner]
         if step == "delta":
             return events
@@ -116,17 +113,14 @@ class ResponsesWriter(ResponseWriter):
         self._output.append(item)
         return [*events, {"type": "response.output_item.done", **fields}]
 
-    def _part_events(
-        self, event: BlockEvent, logprobs: list[msgspec.Raw]
-    ) -> Iterator[tuple[str, Json]]:
+    def _part_events(self, event: BlockEvent) -> Iterator[tuple[str, Json]]:
         step, block, text = event
         for field, part_type, part_event, text_event in self._parts(block):
             where: Json = {f"{field}_index": 0}
             if step == "start":
                 yield f"{part_event}.added", where | {"part": self._part(block, part_type, "")}
                 continue
-            scores = logprobs if step == "delta" else self._logprobs[block.index]
-            scored = where | {"logprobs": scores} if block.kind == "text" else where
+            scored = where | {"logprobs": self._scores(event)} if block.kind == "text" else where
             if step == "delta":
                 yield f"{text_event}.delta", scored | {"delta": text}
             else:
@@ -178,12 +172,15 @@ class ResponsesWriter(ResponseWriter):
             return part
         return {**part, "annotations": [], "logprobs": self._logprobs[block.index] if text else []}
 
-    def _entries(self, update: ReplyUpdate) -> list[msgspec.Raw]:
-        """Encoded entries take a tenth of the memory."""
-        if not (token_bytes := self._generation.token_bytes):
-            return []
-        entries = (logprobs_entry(*scored, token_bytes) for scored in update.scores)
-        return [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]
+    def _scores(self, event: BlockEvent) -> list[msgspec.Raw]:
+        """Those of a delta, or of a finished text. Encoded entries take a tenth of the memory."""
+        step, block, text = event
+        if step == "stop" or not self._text_logprobs:
+            return self._logprobs[block.index]
+        entries = self._text_logprobs.take(text, opens=len(block.pieces) == 1)
+        encoded = [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]
+        self._logprobs[block.index] += encoded
+        return encoded
 
     def _response(self, status: str) -> Json:
         return self._echoed | {

@@ -7,8 +7,14 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from cake_runtime.api import sse
+from cake_runtime.api.generation.adapter import Generation
+from cake_runtime.api.generation.reply import ReplyUpdate
 from cake_runtime.api.responses import store
 from cake_runtime.api.responses.request import translate
+from cake_runtime.api.text.dialects import THINK
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.parsers.output_parser import OutputParser
+from cake_runtime.batch import TokenLogprobs
 from tests.runtime.api.agent_model import IGNORED, WEATHER, AgentModel, call
 
 PATH = "/v1/responses"
@@ -151,6 +157,27 @@ async def test_items_may_list_a_hosted_tools_functions_and_add_a_tool_again(rig,
     items = [listing, added, {"role": "user", "content": "Hi"}]
     await create(rig, input=items, previous_response_id=(await create(rig, input=items)).id)
     assert [tool.function.name for tool in model.chats[-1].tools] == ["weather"]
+
+
+@pytest.mark.parametrize("per_update", [1, 3, 99])
+@pytest.mark.parametrize(
+    ("before", "text"),
+    [([], ["<", "th", "ud", "> a"]), (["<think>", "i", "s", "</think>", "\n"], ["i", "s", " it"])],
+)
+def test_logprobs_are_those_of_the_text_however_its_tokens_arrive(before, text, per_update):
+    pieces, parser = before + text, OutputParser(OutputGrammar(THINK))
+    translation = translate(store.ResponseStore(), {"input": "Hi", "stream": True})
+    writer = translation.writer(
+        Generation(translation.params, "m", [], lambda token: pieces[token].encode())
+    )
+    frames = b""
+    for start in range(0, len(pieces), per_update):
+        tokens = range(len(pieces))[start : start + per_update]
+        parts = [part for token in tokens for part in parser.push(pieces[token])]
+        frames += writer.push(ReplyUpdate(0, parts, [(t, TokenLogprobs(-t, ())) for t in tokens]))
+    events = [json.loads(line[6:]) for line in frames.splitlines() if line.startswith(b"data: ")]
+    scored = [(e["token"], -e["logprob"]) for event in events for e in event.get("logprobs", ())]
+    assert scored == [(piece, token) for token, piece in enumerate(text, len(before))]
 
 
 async def test_a_cut_reply_is_incomplete(rig, model):

@@ -1,5 +1,6 @@
 """Translates a request of Anthropic's Messages API. No I/O."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -17,7 +18,12 @@ from cake_runtime.api.generation.content import (
     tool_call,
 )
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
-from cake_runtime.api.generation.request import MAX_MESSAGES, ChatRequest, SamplingParameters
+from cake_runtime.api.generation.request import (
+    MAX_MESSAGES,
+    NO_LIMIT,
+    ChatRequest,
+    SamplingParameters,
+)
 
 _LENIENCY = Leniency(
     aliases={"stop_sequences": "stop", "repeat_penalty": "repetition_penalty"},
@@ -25,9 +31,9 @@ _LENIENCY = Leniency(
     neutral={"service_tier": ["auto", "standard_only"], "thinking.display": ["summarized"]},
 )
 _NAMES = {"response_format": "output_config", "reasoning_effort": "output_config.effort"}
-_ATTRIBUTION = "x-anthropic-billing-header:"
+_ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 """Claude Code starts its system prompt with this line, whose hash would spoil the prefix cache."""
-_WITHOUT_TEXT = {"redacted_thinking", "tool_addition", "tool_removal"}
+_WITHOUT_TEXT = {"redacted_thinking", "tool_addition", "tool_removal", "mcp_tool_listing"}
 
 
 class _Source(msgspec.Struct):
@@ -58,7 +64,7 @@ class _Block(ContentPart, kw_only=True):
                 body = data
             case "document", _Source(type="content", content=content):
                 body = self._joined(content)
-            case "search_result" | "web_search_result", _:
+            case "search_result" | "web_search_result" | "compaction", _:
                 body = self._joined(self.content)
             case _:
                 return self.text
@@ -118,6 +124,7 @@ class _Request(SamplingParameters, kw_only=True):
     tools: list[_Tool] = msgspec.field(default_factory=list)
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
+    think: bool = False
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
@@ -129,11 +136,11 @@ def translate(given: Json) -> Translation:
     messages = [*_system(request.system), *_messages(request.messages, ignored)]
     choice, output = request.tool_choice or _ToolChoice(), request.output_config or _OutputConfig()
     output_format = output.format or request.output_format
-    last = messages[-1] if messages else {}
+    last, limit = messages[-1] if messages else {}, request.max_tokens
     fields = request.sampling_fields() | {
         "model": request.model,
         "stream": request.stream,
-        "max_tokens": request.max_tokens,
+        "max_tokens": NO_LIMIT if limit == -1 else limit or None,
         "messages": messages,
         "continue_final_message": last.get("role") == "assistant" and not last["tool_calls"],
         "tools": list(_tools(request.tools, ignored)),
@@ -141,18 +148,22 @@ def translate(given: Json) -> Translation:
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
         "response_format": output_format and schema_format(output_format.schema),
         # Anthropic's models think only when asked, and callers read `content[0].text`.
-        "think": bool(request.thinking and request.thinking.type != "disabled"),
+        "think": request.thinking.type != "disabled" if request.thinking else request.think,
         "reasoning_effort": output.effort,
         "chat_template_kwargs": request.chat_template_kwargs,
     }
-    names = _NAMES | {"think": "thinking" if request.thinking else ""}
-    return Translation(convert(fields, ChatRequest, names), MessageWriter, ignored, names)
+    names = _NAMES | {"think": "thinking" if request.thinking else "think" * request.think}
+    chat = convert(fields, ChatRequest, names)
+    if limit == 0:  # This asks only to put the prompt in the prefix cache.
+        chat = msgspec.structs.replace(chat, max_tokens=0)
+    return Translation(chat, MessageWriter, ignored, names)
 
 
 def _system(system: str | list[_Block]) -> list[Json]:
-    if isinstance(system, list):
-        system = [block for block in system if not (block.text or "").startswith(_ATTRIBUTION)]
-    return [{"role": "system", "content": text_parts(system, "system")}] if system else []
+    parts = text_parts(system, "system")
+    texts = [parts] if isinstance(parts, str) else [part.text for part in parts]
+    content = "\n".join(filter(None, (_ATTRIBUTION.sub("", text) for text in texts)))
+    return [{"role": "system", "content": content}] if content else []
 
 
 def _messages(messages: list[_Message], ignored: list[str]) -> Iterator[Json]:

@@ -93,6 +93,7 @@ class _Request(SamplingParameters, kw_only=True):
     tool_choice: str | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning | None = None
+    think: bool | None = None
     text: _Text | None = None
     include: list[str] = msgspec.field(default_factory=list)
     top_logprobs: int = 0
@@ -118,6 +119,7 @@ def translate(store: ResponseStore, given: Json) -> Translation:
         "tool_choice": tools.choice(request.tool_choice),
         "parallel_tool_calls": request.parallel_tool_calls,
         "response_format": _response_format(request.text.format if request.text else None),
+        "think": request.think,
         "reasoning_effort": reasoning.effort,
         "logprobs": _LOGPROBS in request.include or bool(request.top_logprobs),
         "top_logprobs": request.top_logprobs,

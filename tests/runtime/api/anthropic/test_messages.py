@@ -79,6 +79,21 @@ async def test_a_cut_call_is_an_object_that_keeps_its_text(model, connect):
     )
 
 
+async def test_a_limit_of_zero_only_fills_the_prefix_cache(model, connect):
+    client, params = await connect(), {"model": "any", "messages": [HI[0] | {"content": "a" * 99}]}
+    warmed = await both(client, max_tokens=0, **params)
+    assert (warmed.content, warmed.stop_reason, warmed.usage.output_tokens) == ([], "max_tokens", 0)
+    assert warmed.usage.cache_read_input_tokens > 0
+
+
+async def test_a_summary_and_the_text_after_the_billing_line_reach_the_model(model, connect):
+    text = "x-anthropic-billing-header: cch=1f3;\nBe brief."
+    summary = {"role": "assistant", "content": [{"type": "compaction", "content": "So far."}]}
+    for system in (text, [{"type": "text", "text": text}]):
+        await both(await connect(), system=system, messages=[summary, *HI])
+        assert model.turns[:2] == [("system", "Be brief."), ("assistant", "So far.")]
+
+
 async def test_a_last_assistant_turn_is_continued(model, connect):
     await both(await connect(), messages=[*HI, {"role": "assistant", "content": "Well,"}])
     assert model.chats[-1].continue_final_message and model.turns[-1] == ("assistant", "Well,")

@@ -83,6 +83,14 @@ def test_other_servers_names_are_honoured(given, field, value):
     assert (getattr(translation.params, field), translation.ignored) == (value, [])
 
 
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages"])
+async def test_the_commonest_aliases_work_in_each_protocol(rig, model, path):
+    aliases = {"repeat_penalty": 1.5, "think": True, "max_tokens": -1}
+    assert (await rig.http.post(path, json=HI | {"input": "Hi"} | aliases)).status == 200
+    chat = model.chats[-1]
+    assert (chat.repetition_penalty, chat.think, chat.max_tokens) == (1.5, True, NO_LIMIT)
+
+
 def test_an_alias_beside_the_own_name_is_reported():
     translation = translate_chat(HI | {"repeat_penalty": 1.2, "repetition_penalty": 1.3})
     assert (translation.params.repetition_penalty, translation.ignored) == (1.3, ["repeat_penalty"])

@@ -33,7 +33,8 @@ class Leniency:
         return convert(self._known(given, kind, "", ignored), kind)
 
     def _known(self, given: Json, kind: type[_S], prefix: str, ignored: list[str]) -> Json:
-        fields, known = _nested_types(kind), {}
+        fields = _nested_types(kind)
+        known: Json = {}
         for name, value in given.items():
             path = prefix + name
             if value is None or path in self.harmless or value in self.neutral.get(path, ()):
@@ -46,8 +47,9 @@ class Leniency:
                 ignored.append(path)
             elif (nested := fields[own_name]) and isinstance(value, dict):
                 known[own_name] = self._known(value, nested, f"{path}.", ignored)
-            else:
-                known[own_name] = value
+            else:  # JSON has one kind of number, so 40.0 is an integer.
+                is_whole = isinstance(value, float) and value.is_integer()
+                known[own_name] = int(value) if is_whole else value
         return known
 
 

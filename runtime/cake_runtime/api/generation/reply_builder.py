@@ -36,11 +36,12 @@ def tokenize(
     if isinstance(params, ChatRequest):
         prompt, output_grammar = prepare_chat(params, tokenizer, context)
         return Prompts([prompt], output_grammar, continued=params.continue_final_message)
-    texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in params.prompts]
+    prompts = params.prompts
     if params.suffix:
-        tokens = [tokenizer.infill_prompt(text, params.suffix, context) for text in texts]
+        tokens = [tokenizer.infill_prompt(str(text), params.suffix, context) for text in prompts]
     else:
-        tokens = [tokenizer.raw_prompt(prompt, context) for prompt in params.prompts]
+        tokens = [tokenizer.raw_prompt(prompt, context) for prompt in prompts]
+    texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts]
     return Prompts(tokens, OutputGrammar(schema=params.schema), texts)
 
 

@@ -45,6 +45,8 @@ _LENIENCY = Leniency(
         "service_tier": ["auto", "default"],
         "store": [False],
         "grammar": [""],
+        "logit_bias": [[]],
+        "functions": [[]],
         "stream_options.include_obfuscation": [False],
     },
     refused={
@@ -72,11 +74,17 @@ class _Hints(msgspec.Struct):
     reasoning: _Thinking | None = None
 
 
+class _Part(ContentPart, kw_only=True):
+    thinking: str | list[ContentPart] | None = None
+    """As Anthropic and Mistral write reasoning. LangChain has it in `reasoning`."""
+    reasoning: str | None = None
+
+
 class _Message(msgspec.Struct):
     """The fields of a message that clients spell in several ways."""
 
     role: str
-    content: str | list[ContentPart] | None = None
+    content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
@@ -127,8 +135,10 @@ def _common(given: Json, ignored: list[str]) -> Json:
         case {"stream_options": {"include_obfuscation": True}}:
             ignored.append("stream_options.include_obfuscation")
     match given:
-        case {"response_format": {"schema": schema}}:  # As llama.cpp and Fireworks take it.
-            pass
+        case {"response_format": {"json_schema": dict()}}:
+            return given
+        case {"response_format": {"schema": schema}} if schema is not None:
+            pass  # As llama.cpp and Fireworks take it.
         case {"structured_outputs": {"json": schema} as only} if len(only) == 1:
             del given["structured_outputs"]
         case {"guided_json": _}:
@@ -158,6 +168,8 @@ def _read_thinking(given: Json, ignored: list[str]) -> dict[str, str]:
         for hint, setting in hints.items():
             if setting is not None and hint not in given:
                 given[hint], names[hint] = setting, name
+            elif setting not in (None, given.get(hint)):
+                ignored.append(name)
     return names
 
 
@@ -186,6 +198,10 @@ def _message(message: _Message, param: str, ignored: list[str]) -> Json:
     content = message.content or message.refusal
     calls = message.tool_calls or [SentCall(call) for call in [message.function_call] if call]
     reasoning = message.reasoning if isinstance(message.reasoning, str) else None
+    if role == "assistant" and isinstance(content, list):
+        thoughts = (p.thinking or p.reasoning or p.text for p in content if _is_thought(p))
+        reasoning = reasoning or "\n".join(result_text(t, "messages", ignored) for t in thoughts)
+        content = [part for part in content if not _is_thought(part)]
     return {
         "role": role,
         "content": (
@@ -193,6 +209,10 @@ def _message(message: _Message, param: str, ignored: list[str]) -> Json:
             if role == "tool"
             else text_parts(content, param)
         ),
-        "reasoning_content": message.reasoning_content or reasoning,
+        "reasoning_content": message.reasoning_content or reasoning or None,
         "tool_calls": [call.as_tool_call() for call in calls] or None,
     }
+
+
+def _is_thought(part: _Part) -> bool:
+    return part.type in ("thinking", "reasoning")

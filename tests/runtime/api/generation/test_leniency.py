@@ -6,6 +6,7 @@ import logging
 import openai
 import pytest
 
+from cake_runtime.api.generation.content import schema_format
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.generation.request import NO_LIMIT
 from cake_runtime.api.openai.request import translate_chat
@@ -64,6 +65,10 @@ async def test_strict_refuses_all_that_would_be_ignored(rig):
         ({"repeat_penalty": 1.2}, "repetition_penalty", 1.2),
         ({"max_tokens": -1}, "max_tokens", NO_LIMIT),
         ({"max_tokens": None, "n_predict": 5}, "max_tokens", 5),
+        ({"top_k": 40.0}, "top_k", 40),
+        ({"logit_bias": []}, "logit_bias", {}),
+        ({"functions": []}, "tools", []),
+        ({"response_format": {"type": "text", "schema": None}}, "schema", None),
         ({"stop": ["", "a"]}, "stops", ["a"]),
         ({"think": False}, "think", False),
         ({"think": "low"}, "reasoning_effort", "low"),
@@ -91,9 +96,33 @@ async def test_the_commonest_aliases_work_in_each_protocol(rig, model, path):
     assert (chat.repetition_penalty, chat.think, chat.max_tokens) == (1.5, True, NO_LIMIT)
 
 
-def test_an_alias_beside_the_own_name_is_reported():
-    translation = translate_chat(HI | {"repeat_penalty": 1.2, "repetition_penalty": 1.3})
-    assert (translation.params.repetition_penalty, translation.ignored) == (1.3, ["repeat_penalty"])
+@pytest.mark.parametrize(
+    ("own", "alias"),
+    [
+        ({"repetition_penalty": 1.3}, {"repeat_penalty": 1.2}),
+        ({"reasoning_effort": "low"}, {"reasoning": {"effort": "high"}}),
+        ({"think": True}, {"thinking": {"type": "disabled"}}),
+        ({"response_format": schema_format(SCHEMA)}, {"guided_json": WEATHER}),
+    ],
+)
+def test_an_alias_beside_the_own_name_is_reported(own, alias):
+    both, alone = translate_chat(HI | alias | own), translate_chat(HI | own)
+    assert (both.params, both.ignored) == (alone.params, list(alias))
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "Hm."},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
+        {"type": "reasoning", "reasoning": "Hm."},
+        {"type": "reasoning", "text": "Hm."},
+    ],
+)
+def test_reasoning_among_an_assistants_parts_is_its_reasoning(part):
+    turn = {"role": "assistant", "content": [part, {"type": "text", "text": "Yes."}]}
+    [message] = translate_chat({"messages": [turn]}).params.messages
+    assert (message.reasoning_content, [p.text for p in message.content]) == ("Hm.", ["Yes."])
 
 
 async def test_what_would_make_the_answer_wrong_is_refused_in_plain_words(rig):

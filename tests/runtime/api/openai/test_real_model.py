@@ -178,6 +178,11 @@ async def test_a_completion_continues_text_or_tokens(real, tokenizer):
         assert [len(top) for top in choice.logprobs.top_logprobs] == [2, 2, 2]
 
 
+async def test_a_token_that_the_model_lacks_is_a_fault_of_the_prompt(real):
+    response = await real.http.post("/v1/completions", json={"prompt": [-1]})
+    assert (response.status, (await response.json())["error"]["param"]) == (400, "prompt")
+
+
 @pytest.mark.parametrize("max_tokens", [0, 1])
 async def test_a_prompts_logprobs_match_transformers_streamed_or_not(
     real, stock, tokenizer, max_tokens

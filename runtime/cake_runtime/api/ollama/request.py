@@ -52,7 +52,8 @@ class _Message(msgspec.Struct):
 
 
 class _Request(msgspec.Struct, kw_only=True):
-    model: str = ""
+    model: Annotated[str, msgspec.Meta(max_length=1024)] = ""
+    """Every line of a stream repeats it."""
     stream: bool = True
     options: _Options | None = None
     format: Literal["", "json"] | Json = ""

@@ -17,6 +17,8 @@ from cake_runtime.api.ollama.writer import error_body
 ERROR_BODIES = {"/api/v1/": ApiError.body, "/api/": error_body}
 API_VERSION = "0.14.0"
 """Clients choose features by Ollama's version. This one has Responses and Messages too."""
+_INFILL_MARK = "{# .Suffix #}"
+"""Continue sends a suffix only if the template names Ollama's variable for it."""
 
 
 def routes(service: GenerationService) -> list[web.RouteDef]:
@@ -76,7 +78,7 @@ def _shown(service: GenerationService) -> Json:
         "details": listed["details"],
         "modelfile": "",
         "parameters": f"num_ctx {service.context}",
-        "template": tokenizer.chat_template,
+        "template": tokenizer.chat_template + _INFILL_MARK * tokenizer.can_infill,
         "capabilities": [name for name, has in capabilities.items() if has],
         "model_info": {
             "general.architecture": shape.family,

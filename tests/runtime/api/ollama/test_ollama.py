@@ -102,11 +102,19 @@ async def test_the_model_is_listed_and_shown(rig, client):
     assert tuple(map(int, version.split("."))) >= (0, 6, 4)  # Copilot's minimum.
 
 
+@pytest.mark.parametrize("can_infill", [False, True])
+async def test_the_template_tells_continue_whether_to_send_a_suffix(model, client, can_infill):
+    model.can_infill = can_infill
+    shown = await client.show("any")
+    assert (".Suffix" in shown.template) == ("insert" in shown.capabilities) == can_infill
+
+
 async def test_errors_are_plain_strings_but_not_on_cakes_routes(rig, client):
     for path, body, words in [
         ("/api/chat", {"messages": [HI[0] | {"images": ["AA"]}]}, "reads only text"),
         ("/api/chat", {"messages": HI, "options": {"top_p": 7}}, "options.top_p"),
         ("/api/generate", {"prompt": "a", "template": "{{ .Prompt }}"}, "raw: true"),
+        ("/api/generate", {"prompt": "a", "model": "m" * 2000}, "at `model`"),
         ("/api/embed", {"input": "a"}, "no embeddings"),
         ("/api/pull", {}, "no such route"),
     ]:

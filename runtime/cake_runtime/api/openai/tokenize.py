@@ -11,6 +11,7 @@ from cake_runtime.api.generation.leniency import Json, Leniency
 from cake_runtime.api.generation.sampling import check_tokens
 from cake_runtime.api.generation.service import MAX_COUNTED_TOKENS, GenerationService
 from cake_runtime.api.openai.request import translate_chat
+from cake_runtime.api.text.tokenizer import Tokenizer
 
 _BYTES_PER_TOKEN = 4
 """About what text takes. Encoding needs some hundred bytes for each token, so text has a limit."""
@@ -52,15 +53,23 @@ def _tokenize(service: GenerationService, given: Json, ignored: list[str]) -> Js
         # vLLM, which takes `prompt`, adds special tokens by default. llama.cpp does not.
         add = options.add_special_tokens
         tokens = service.tokenizer.encode(options.prompt, "prompt" in given if add is None else add)
-    piece = partial(service.tokenizer.decode, skip_special_tokens=False)
+    spelt = options.with_pieces or options.return_token_strs
+    pieces = _pieces(service.tokenizer, tokens) if spelt else {}
+    entries = {token: {"id": token, "piece": piece} for token, piece in pieces.items()}
     return {
         "count": len(tokens),
         "max_model_len": service.context,
-        "tokens": [{"id": t, "piece": piece([t])} for t in tokens]
-        if options.with_pieces
-        else tokens,
-        "token_strs": [piece([t]) for t in tokens] if options.return_token_strs else None,
+        "tokens": [entries[token] for token in tokens] if options.with_pieces else tokens,
+        "token_strs": [pieces[token] for token in tokens] if options.return_token_strs else None,
     }
+
+
+def _pieces(tokenizer: Tokenizer, tokens: list[int]) -> dict[int, str]:
+    """Decodes each token after another, because SentencePiece drops a text's first space."""
+    decode = partial(tokenizer.decode, skip_special_tokens=False)
+    lead = tokenizer.encode("a", add_special_tokens=False)
+    start = len(decode(lead))
+    return {token: decode([*lead, token])[start:] for token in set(tokens)}
 
 
 def _detokenize(service: GenerationService, given: Json, ignored: list[str]) -> Json:

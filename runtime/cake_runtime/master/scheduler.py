@@ -189,6 +189,9 @@ class Scheduler:
     def add(self, request: Request) -> None:
         request.arrival = next(self._arrivals)
         request.long_rope = len(request.tokens) > self._short_context
+        if self.waiting and (previous := self.waiting[-1]).tokens == request.tokens:
+            # Hashing a long prompt again for each of its choices would stall every stream.
+            request.block_hashes = list(self._prefix_hashes(previous))
         self.waiting.append(request)
 
     def isolate(self, request: Request | None) -> None:

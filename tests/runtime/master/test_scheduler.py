@@ -1,10 +1,11 @@
+import hashlib
 from collections import Counter, deque
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cake_planner.batching import MAX_BATCH_SAMPLES, MAX_BATCH_TOKENS, blocks_for
+from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_SAMPLES, MAX_BATCH_TOKENS, blocks_for
 from cake_runtime.batch import NOT_FINITE, StepResult
 from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.scheduler import Request, Scheduler
@@ -407,3 +408,12 @@ def test_drafts_fill_the_rows_that_the_device_has_to_spare(draft_rows):
     bench.scheduler.next_batch()
     bench.scheduler.update(StepResult([11] * 8))
     assert bench.scheduler.next_batch().rows == max(draft_rows, 8)
+
+
+def test_the_choices_of_a_prompt_hash_it_once(monkeypatch):
+    hashed, sha256 = [], hashlib.sha256
+    monkeypatch.setattr(hashlib, "sha256", lambda data: hashed.append(data) or sha256(data))
+    bench = Bench()
+    bench.add_choices(OPENING[:600], 1, 8)
+    bench.finish()
+    assert len(hashed) == 600 // BLOCK_TOKENS

@@ -1,5 +1,6 @@
 """Tokenizes an internal request, and builds the engine's request and the reply of each choice."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -62,6 +63,8 @@ class ReplyBuilder:
         charge, group = self._logprobs_budget.open_account(), object()
         grammars = await self._grammars(prompts.output_grammar, len(prompts.tokens) * params.n)
         for index, grammar in enumerate(grammars):
+            if index:  # Each choice copies its prompt, which can take milliseconds.
+                await asyncio.sleep(0)
             prompt = prompts.tokens[index // params.n]
             request = Request(
                 list(prompt),

@@ -1,8 +1,11 @@
 """Requests with several choices (`n`), and /v1/completions."""
 
+import asyncio
+
 import openai
 import pytest
 
+from cake_runtime.api.generation import reply_builder
 from tests.runtime.fakes import FakeTokenizer, expected_text
 from tests.runtime.rig import until
 
@@ -103,3 +106,17 @@ async def test_a_suffix_fills_in_the_middle_up_to_the_models_own_end_token(rig):
     [choice] = (await rig.client.completions.create(suffix="after", **params)).choices
     assert (choice.text, choice.finish_reason) == (text.partition(end)[0], "stop")
     assert (await rig.client.completions.create(**params)).choices[0].finish_reason == "length"
+
+
+async def test_other_work_runs_while_the_choices_are_built(rig, monkeypatch):
+    await rig.serve({"a": "0-11"})
+    order, request = [], reply_builder.Request
+
+    def building(*args, **named):
+        order.append("choice")
+        asyncio.get_running_loop().call_soon(order.append, "other")
+        return request(*args, **named)
+
+    monkeypatch.setattr(reply_builder, "Request", building)
+    await rig.ask("hello", 1, n=3)
+    assert order == ["choice", "other"] * 3

@@ -1,5 +1,6 @@
 """Tokenizes an internal request, and builds the engine's request and the reply of each choice."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -36,11 +37,12 @@ def tokenize(
     if isinstance(params, ChatRequest):
         prompt, output_grammar = prepare_chat(params, tokenizer, context)
         return Prompts([prompt], output_grammar, continued=params.continue_final_message)
-    texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in params.prompts]
+    prompts = params.prompts
     if params.suffix:
-        tokens = [tokenizer.infill_prompt(text, params.suffix, context) for text in texts]
+        tokens = [tokenizer.infill_prompt(str(text), params.suffix, context) for text in prompts]
     else:
-        tokens = [tokenizer.raw_prompt(prompt, context) for prompt in params.prompts]
+        tokens = [tokenizer.raw_prompt(prompt, context) for prompt in prompts]
+    texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts]
     return Prompts(tokens, OutputGrammar(schema=params.schema), texts)
 
 
@@ -61,6 +63,8 @@ class ReplyBuilder:
         charge, group = self._logprobs_budget.open_account(), object()
         grammars = await self._grammars(prompts.output_grammar, len(prompts.tokens) * params.n)
         for index, grammar in enumerate(grammars):
+            if index:  # Each choice copies its prompt, which can take milliseconds.
+                await asyncio.sleep(0)
             prompt = prompts.tokens[index // params.n]
             request = Request(
                 list(prompt),

@@ -7,7 +7,14 @@ import msgspec
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translation
-from cake_runtime.api.generation.content import ContentPart, json_text, result_text, text_parts
+from cake_runtime.api.generation.content import (
+    ContentPart,
+    SentCall,
+    SentFunction,
+    result_text,
+    schema_format,
+    text_parts,
+)
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
 from cake_runtime.api.generation.request import (
     MAX_MESSAGES,
@@ -38,6 +45,8 @@ _LENIENCY = Leniency(
         "service_tier": ["auto", "default"],
         "store": [False],
         "grammar": [""],
+        "logit_bias": [[]],
+        "functions": [[]],
         "stream_options.include_obfuscation": [False],
     },
     refused={
@@ -65,26 +74,22 @@ class _Hints(msgspec.Struct):
     reasoning: _Thinking | None = None
 
 
-class _Function(msgspec.Struct):
-    name: str
-    arguments: str | Json | None = None
-
-
-class _Call(msgspec.Struct):
-    function: _Function
-    id: str | None = None
+class _Part(ContentPart, kw_only=True):
+    thinking: str | list[ContentPart] | None = None
+    """As Anthropic and Mistral write reasoning. LangChain has it in `reasoning`."""
+    reasoning: str | None = None
 
 
 class _Message(msgspec.Struct):
     """The fields of a message that clients spell in several ways."""
 
     role: str
-    content: str | list[ContentPart] | None = None
+    content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
-    tool_calls: list[_Call] | None = None
-    function_call: _Function | None = None
+    tool_calls: list[SentCall] | None = None
+    function_call: SentFunction | None = None
 
 
 class _Chat(msgspec.Struct):
@@ -130,8 +135,10 @@ def _common(given: Json, ignored: list[str]) -> Json:
         case {"stream_options": {"include_obfuscation": True}}:
             ignored.append("stream_options.include_obfuscation")
     match given:
-        case {"response_format": {"schema": schema}}:  # As llama.cpp and Fireworks take it.
-            pass
+        case {"response_format": {"json_schema": dict()}}:
+            return given
+        case {"response_format": {"schema": schema}} if schema is not None:
+            pass  # As llama.cpp and Fireworks take it.
         case {"structured_outputs": {"json": schema} as only} if len(only) == 1:
             del given["structured_outputs"]
         case {"guided_json": _}:
@@ -140,7 +147,7 @@ def _common(given: Json, ignored: list[str]) -> Json:
             schema = given.pop("json_schema")
         case _:
             return given
-    return given | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    return given | {"response_format": schema_format(schema)}
 
 
 def _read_thinking(given: Json, ignored: list[str]) -> dict[str, str]:
@@ -161,6 +168,8 @@ def _read_thinking(given: Json, ignored: list[str]) -> dict[str, str]:
         for hint, setting in hints.items():
             if setting is not None and hint not in given:
                 given[hint], names[hint] = setting, name
+            elif setting not in (None, given.get(hint)):
+                ignored.append(name)
     return names
 
 
@@ -187,8 +196,12 @@ def _is_function(tool: Any, ignored: list[str]) -> bool:
 def _message(message: _Message, param: str, ignored: list[str]) -> Json:
     role = "tool" if message.role == "function" else message.role
     content = message.content or message.refusal
-    calls = message.tool_calls or [_Call(call) for call in [message.function_call] if call]
+    calls = message.tool_calls or [SentCall(call) for call in [message.function_call] if call]
     reasoning = message.reasoning if isinstance(message.reasoning, str) else None
+    if role == "assistant" and isinstance(content, list):
+        thoughts = (p.thinking or p.reasoning or p.text for p in content if _is_thought(p))
+        reasoning = reasoning or "\n".join(result_text(t, "messages", ignored) for t in thoughts)
+        content = [part for part in content if not _is_thought(part)]
     return {
         "role": role,
         "content": (
@@ -196,12 +209,10 @@ def _message(message: _Message, param: str, ignored: list[str]) -> Json:
             if role == "tool"
             else text_parts(content, param)
         ),
-        "reasoning_content": message.reasoning_content or reasoning,
-        "tool_calls": [_call(call) for call in calls] or None,
+        "reasoning_content": message.reasoning_content or reasoning or None,
+        "tool_calls": [call.as_tool_call() for call in calls] or None,
     }
 
 
-def _call(call: _Call) -> Json:
-    arguments = call.function.arguments or ""
-    text = arguments if isinstance(arguments, str) else json_text(arguments)
-    return {"id": call.id or "", "function": {"name": call.function.name, "arguments": text}}
+def _is_thought(part: _Part) -> bool:
+    return part.type in ("thinking", "reasoning")

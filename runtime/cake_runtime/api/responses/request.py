@@ -8,6 +8,7 @@ import msgspec
 from cake_runtime.api.bodies import MAX_BODY_BYTES
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translation
+from cake_runtime.api.generation.content import schema_format
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
 from cake_runtime.api.generation.request import (
     MAX_MESSAGES,
@@ -92,6 +93,7 @@ class _Request(SamplingParameters, kw_only=True):
     tool_choice: str | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning | None = None
+    think: bool | None = None
     text: _Text | None = None
     include: list[str] = msgspec.field(default_factory=list)
     top_logprobs: int = 0
@@ -117,6 +119,7 @@ def translate(store: ResponseStore, given: Json) -> Translation:
         "tool_choice": tools.choice(request.tool_choice),
         "parallel_tool_calls": request.parallel_tool_calls,
         "response_format": _response_format(request.text.format if request.text else None),
+        "think": request.think,
         "reasoning_effort": reasoning.effort,
         "logprobs": _LOGPROBS in request.include or bool(request.top_logprobs),
         "top_logprobs": request.top_logprobs,
@@ -164,5 +167,5 @@ def _response_format(text_format: _Format | None) -> Json | None:
         return None
     if (text_format.type == "json_schema") != (text_format.schema is not None):
         raise ApiError("the type json_schema and the field schema go together", "text.format")
-    schema = None if text_format.schema is None else {"schema": text_format.schema}
-    return {"type": text_format.type, "json_schema": schema}
+    schema = text_format.schema
+    return {"type": text_format.type} if schema is None else schema_format(schema)

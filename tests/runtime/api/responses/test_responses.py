@@ -7,7 +7,14 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from cake_runtime.api import sse
+from cake_runtime.api.generation.adapter import Generation
+from cake_runtime.api.generation.reply import ReplyUpdate
 from cake_runtime.api.responses import store
+from cake_runtime.api.responses.request import translate
+from cake_runtime.api.text.dialects import THINK
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.parsers.output_parser import OutputParser
+from cake_runtime.batch import TokenLogprobs
 from tests.runtime.api.agent_model import IGNORED, WEATHER, AgentModel, call
 
 PATH = "/v1/responses"
@@ -37,6 +44,10 @@ async def events_of(rig, **body):
         assert name == f"event: {events[-1].type}"
     assert [event.sequence_number for event in events] == list(range(len(events)))
     return events
+
+
+def allowed(mode, *tools):
+    return {"type": "allowed_tools", "mode": mode, "tools": list(tools)}
 
 
 def results_for(response):
@@ -128,6 +139,47 @@ async def test_namespaces_and_custom_tools_are_called_and_hosted_tools_are_left_
     assert model.turns[0][2::2] == (("sky__weather", {"city": "A"}), ("patch", {"input": "+x\n"}))
 
 
+def test_an_allowed_namespace_is_expanded_once_and_hosted_tools_allow_no_call():
+    def choice(*tools):
+        offered = [sky | {"tools": [TOOL, TOOL | {"name": "wind"}]}, TOOL | {"name": "tide"}]
+        body = {"input": "Hi", "tools": offered, "tool_choice": allowed("auto", *tools)}
+        return translate(store.ResponseStore(), body).params.tool_choice
+
+    sky = {"type": "namespace", "name": "sky"}
+    names = [tool.function.name for tool in choice(*[sky] * 2000).allowed_tools.tools]
+    assert names == ["sky__weather", "sky__wind"]
+    assert choice({"type": "web_search"}) == "none"
+
+
+async def test_items_may_list_a_hosted_tools_functions_and_add_a_tool_again(rig, model):
+    listing = {"type": "mcp_list_tools", "tools": [{"name": "find", "input_schema": {}}]}
+    added = {"type": "additional_tools", "role": "developer", "tools": [TOOL]}
+    items = [listing, added, {"role": "user", "content": "Hi"}]
+    await create(rig, input=items, previous_response_id=(await create(rig, input=items)).id)
+    assert [tool.function.name for tool in model.chats[-1].tools] == ["weather"]
+
+
+@pytest.mark.parametrize("per_update", [1, 3, 99])
+@pytest.mark.parametrize(
+    ("before", "text"),
+    [([], ["<", "th", "ud", "> a"]), (["<think>", "i", "s", "</think>", "\n"], ["i", "s", " it"])],
+)
+def test_logprobs_are_those_of_the_text_however_its_tokens_arrive(before, text, per_update):
+    pieces, parser = before + text, OutputParser(OutputGrammar(THINK))
+    translation = translate(store.ResponseStore(), {"input": "Hi", "stream": True})
+    writer = translation.writer(
+        Generation(translation.params, "m", [], lambda token: pieces[token].encode())
+    )
+    frames = b""
+    for start in range(0, len(pieces), per_update):
+        tokens = range(len(pieces))[start : start + per_update]
+        parts = [part for token in tokens for part in parser.push(pieces[token])]
+        frames += writer.push(ReplyUpdate(0, parts, [(t, TokenLogprobs(-t, ())) for t in tokens]))
+    events = [json.loads(line[6:]) for line in frames.splitlines() if line.startswith(b"data: ")]
+    scored = [(e["token"], -e["logprob"]) for event in events for e in event.get("logprobs", ())]
+    assert scored == [(piece, token) for token, piece in enumerate(text, len(before))]
+
+
 async def test_a_cut_reply_is_incomplete(rig, model):
     last = (await events_of(rig, input="Hi", max_output_tokens=3))[-1]
     assert (last.type, last.response.output_text) == ("response.incomplete", "Hel")
@@ -193,6 +245,8 @@ async def test_a_refusal_names_the_parameter_as_this_protocol_does(rig, model):
         ({"conversation": "conv_1"}, "conversation"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"tools": [{"type": "namespace", "name": "a" * 129, "tools": [TOOL]}]}, "tools[0].name"),
+        ({"tool_choice": allowed("required", {"type": "web_search"})}, "tool_choice"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input"),
         ({"input": [{"type": "input_text", "text": "Hi"}]}, "input"),
         ({"input": [{"type": "input_image", "image_url": "x"}]}, "input"),

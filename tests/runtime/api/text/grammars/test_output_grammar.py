@@ -7,13 +7,13 @@ from pathlib import Path
 import jsonschema
 import pytest
 import tokenizers
-from tests.runtime.api.text.test_output_parser import each_family, grammar_of
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.grammars.grammar import GrammarCompiler
 from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.tools import ToolDefinition
 from tests.runtime.api.text.families import FAMILIES, SPECIAL_TOKENS, parse
+from tests.runtime.api.text.parsers.test_output_parser import each_family, grammar_of
 
 END = 2
 

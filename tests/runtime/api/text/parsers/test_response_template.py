@@ -1,10 +1,10 @@
 from dataclasses import replace
 
 import pytest
-from tests.runtime.api.text.test_output_parser import SHORT, grammar_of
 
 from cake_runtime.api.text.parsers.response_template import turn_so_far, usable_template
 from tests.runtime.api.text.families import parse
+from tests.runtime.api.text.parsers.test_output_parser import SHORT, grammar_of
 
 TEMPLATE = {
     "start_anchor": "bot:",

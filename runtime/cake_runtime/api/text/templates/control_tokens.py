@@ -11,6 +11,8 @@ from transformers.utils.chat_template_utils import mark_control_tokens
 
 _THINKING = ("<think>", "</think>")
 """Chat templates search earlier replies for these tags, so they must not be escaped."""
+_DELIMITERS = "[<>|｜]"
+"""Templates put names and keys in tags, where `<function=` and `>` could complete a token."""
 
 
 class Escaped(list[dict[str, Any]]):
@@ -29,16 +31,19 @@ class ControlTokens:
         }
         pattern = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
         self._pattern = re.compile(pattern)
+        self._in_names = re.compile(f"{pattern}|{_DELIMITERS}")
         start, end = mark_control_tokens(" ", re.compile(" ")).split(" ")
         self._marked = rf"{start}\1{end}"
         self._printed = re.compile(
-            f"{re.escape(repr(start)[1:-1])}({pattern}){re.escape(repr(end)[1:-1])}"
+            f"{re.escape(repr(start)[1:-1])}({self._in_names.pattern}){re.escape(repr(end)[1:-1])}"
         )
 
     def escape(self, value: Any) -> Any:
         """Marks the control tokens in the strings and the keys of a JSON value."""
         if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            marked = {self._name(key): self.escape(item) for key, item in value.items()}
+            is_call = value.keys() == {"name", "arguments"} and isinstance(value["name"], str)
+            return marked | {"name": self._name(value["name"])} if is_call else marked
         if isinstance(value, list | tuple):
             return [self.escape(item) for item in value]
         return mark_control_tokens(value, self._pattern)
@@ -50,6 +55,9 @@ class ControlTokens:
     def in_keys(self, value: Any) -> str | None:
         found = self._pattern.search("\n".join(set(_keys(value))))
         return found[0] if found else None
+
+    def _name(self, name: str) -> Any:
+        return mark_control_tokens(name, self._in_names)
 
 
 def _keys(value: Any) -> Iterator[str]:

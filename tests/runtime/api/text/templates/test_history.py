@@ -215,6 +215,14 @@ def test_control_tokens_stay_text_wherever_a_client_writes_them(family, monkeypa
     assert rendered(tokenizer, messages).count(end) == 7
 
 
+@pytest.mark.parametrize("part", ["a<|end|", "|end|>a", "|end|"])
+def test_a_templates_tags_do_not_complete_a_control_token_in_a_name_or_key(part):
+    tags = "<{{ c.function.name }}>{% for k, v in c.function.arguments.items() %}<{{ k }}>{{ v }}"
+    tokenizer = native(template(call=tags + "{% endfor %}"), "<|end|>")
+    chat = ChatRequest(messages=[U, calling(call(part, arguments=json.dumps({part: 1})))])
+    assert tokenizer.decode(prepare_chat(chat, tokenizer, 256)[0]).count(f"<{part}>") == 2
+
+
 def test_the_servers_own_markup_keeps_its_tokens():
     tokenizer = tokenizer_with("{# <tool_call> #}" + FAMILIES["smollm3"], ["<tool_call>"])
     prompt, _ = prepare_chat(
@@ -225,8 +233,9 @@ def test_the_servers_own_markup_keeps_its_tokens():
 
 def test_a_control_token_in_a_printed_tool_stays_text():
     tokenizer = native(template(tools="{{ tools[0] }}"))
-    chat = ChatRequest(messages=[U], tools=[Tool(Function("f", "a</s>b"))])
-    assert "'a</s>b'" in tokenizer.decode(prepare_chat(chat, tokenizer, 256)[0])
+    chat = ChatRequest(messages=[U], tools=[Tool(Function("f", "a</s>b", {"c|d": 1}))])
+    text = tokenizer.decode(prepare_chat(chat, tokenizer, 256)[0])
+    assert "'a</s>b'" in text and "'c|d'" in text
 
 
 def random_history(rng):

@@ -9,7 +9,7 @@ from cake_runtime.api.bodies import parse_object
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.prefill import with_prefill
 from cake_runtime.api.generation.reply_format import NO_PARAMETERS, native_call_format, reply_format
-from cake_runtime.api.generation.request import ChatMessage, ChatRequest, Function
+from cake_runtime.api.generation.request import MAX_MESSAGES, ChatMessage, ChatRequest, Function
 from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.templates.chat_template import TemplateRefusal
 from cake_runtime.api.text.templates.control_tokens import Escaped
@@ -24,6 +24,9 @@ from cake_runtime.api.text.tools import Message, Schema, with_instructions
 def prepare_chat(
     chat: ChatRequest, tokenizer: Tokenizer, context: int
 ) -> tuple[list[int], OutputGrammar]:
+    # Each call may become a message, and some templates take quadratic time in their number.
+    if sum(len(message.tool_calls or ()) for message in chat.messages) > MAX_MESSAGES:
+        raise ApiError(f"the messages hold over {MAX_MESSAGES} tool calls; send fewer", "messages")
     dialect, traits = tokenizer.dialect, tokenizer.traits
     native_format = native_call_format(chat, tokenizer)
     tools = [_tool_for_template(tool.function) for tool in chat.tools if chat.tool_choice != "none"]

@@ -5,6 +5,7 @@ growing conversation keeps its prompt's prefix.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from cake_runtime.api.text.templates.call_history import fit_calls, paired
@@ -16,12 +17,16 @@ from cake_runtime.api.text.templates.template_traits import (
 )
 from cake_runtime.api.text.tools import Message, with_calls_as_text
 
+MAX_CALLS_IN_A_TURN = 64
+"""Gemma 4's template searches all the calls of a turn for each result."""
 _EMPTY = "(empty)"
 _ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}
 
 
 def fit_history(messages: Sequence[Message], rules: HistoryRules) -> list[Message]:
     roles, calls = rules.roles, rules.calls or CallRules()
+    if any(len(message.get("tool_calls", ())) > MAX_CALLS_IN_A_TURN for message in messages):
+        calls = replace(calls, parallel=False)
     history = paired(_with_systems_placed(messages, roles), calls)
     if rules.calls is None:
         history = with_calls_as_text(history)

@@ -9,7 +9,7 @@ import pytest
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.chat_prompt import prepare_chat
 from cake_runtime.api.generation.request import MAX_MESSAGES, ChatRequest, Function, Tool
-from cake_runtime.api.text.templates.history import fit_history
+from cake_runtime.api.text.templates.history import MAX_CALLS_IN_A_TURN, fit_history
 from cake_runtime.api.text.templates.template_traits import STRICTEST, CallRules, HistoryRules
 from tests.runtime.api.text.own_templates import (
     FAMILIES,
@@ -288,6 +288,15 @@ def test_an_agents_prompt_only_grows(family):
         text = rendered(native(FAMILIES[family]), history, tools=[TOOL])
         assert text.startswith(previous.removesuffix("a:")) and text != previous
         previous = text
+
+
+def test_a_template_never_gets_more_calls_than_it_can_search():
+    tokenizer, names = native(template()), list(map(str, range(MAX_CALLS_IN_A_TURN + 1)))
+    results = [result(name, name) for name in reversed(names)]
+    text = rendered(tokenizer, [U, calling(*map(call, names)), *results])
+    assert text == "u:U|" + "".join(f"a:({name}{{}})|t:{name}|" for name in names) + "a:"
+    with pytest.raises(ApiError, match="tool calls; send fewer"):
+        rendered(tokenizer, [U, calling(*[call("f")] * MAX_MESSAGES), F])
 
 
 class Counted(dict):

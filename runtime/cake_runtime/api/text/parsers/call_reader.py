@@ -65,7 +65,7 @@ class CallReader:
         if (yield from self._scanner.skip("{")):
             yield from self._envelope(marked)
         elif not self._format.enveloped:
-            yield from self._named_call()
+            yield from self._named_call(marked or not self._format.head_opens)
         return self._accepted is not None
 
     def _envelope(self, marked: bool) -> Step[None]:
@@ -78,6 +78,9 @@ class CallReader:
             if key == "function" and (yield from scanner.skip_words("{")):
                 continue
             if key in ARGUMENT_KEYS and name and self._accepted is None:
+                yield from scanner.space()
+                if not (marked or name in parts.tools or (yield from scanner.ahead("{"))):
+                    return
                 self._accepted = parts.call(name)
                 yield from self._object(parts.arguments)
             elif key in ARGUMENT_KEYS and not name:
@@ -130,7 +133,8 @@ class CallReader:
         text = "".join(pieces)
         emit("{}" if text in ("null", '""') else string_in(text) or text)
 
-    def _named_call(self) -> Step[None]:
+    def _named_call(self, opened: bool) -> Step[None]:
+        """Without its opener, a header that no arguments follow is only mentioned."""
         scanner, call_format, parts = self._scanner, self._format, self._parts
         if not (yield from scanner.skip_words(call_format.head)):
             return
@@ -138,11 +142,13 @@ class CallReader:
         name = yield from scanner.run(_NAME, len(call_format.namespace) + MAX_NAME_CHARACTERS)
         if (yield from scanner.skip(call_format.id_prefix)):
             yield from scanner.run(_ID)
-        marked = (yield from scanner.skip_words(call_format.middle)) and call_format.middle.strip()
+        middle = (yield from scanner.skip_words(call_format.middle)) and call_format.middle.strip()
         yield from scanner.space()
         first = call_format.tags.opener.split()[0] if call_format.tagged else "("
         closers = (word for word in self._closers if word not in call_format.middle)
-        if not name or not (marked or (yield from scanner.ahead("{", first, *closers))):
+        if not name or not (
+            (opened and middle) or (yield from scanner.ahead("{", first, *closers))
+        ):
             return
         self._accepted = parts.call(name)
         if call_format.tagged and not (yield from scanner.ahead("{")):

@@ -136,6 +136,8 @@ def test_other_spellings_of_a_call(family, text):
         ("hermes", '<tool_call>\n{"text": "no name"}\n</tool_call>'),
         ("llama", '{"name": "Ann", "age": 3}'),
         ("llama", '{"name": "Ann"}'),
+        ("llama", '{"name": "GPT-3", "parameters": "175B"}'),
+        ("qwen xml", "Write `<function=write>`, then `<parameter=text>` tags."),
         ("llama", 'Send {"name": "write", "parameters": {}}.'),
         ("glm", "<tool_call>write is a tag"),
         ("command r", "Action: write a letter"),

@@ -10,6 +10,7 @@ from cake_runtime.api.text.grammars.lark import SPACE, SPACE_PATTERN, LarkRules,
 from cake_runtime.api.text.tools import ToolConfig
 
 _ID = "/[A-Za-z0-9]{1,32}/"
+_PROSE = "/ ?[A-Za-z.,]|`[^`<]/"
 
 
 def object_start(keys: Iterable[str]) -> str:
@@ -58,6 +59,17 @@ def calls_after(
             f"{spaced(body, rules.words(needed))} {ending}"
         )
     return after
+
+
+def mentions(rules: LarkRules, call_format: ToolCallFormat) -> list[str]:
+    """Matches text up to an opener, and enough after it to show that it starts no call."""
+    head = call_format.head.strip()
+    if not head or head[0].isalpha():  # There a word may start a call.
+        return []
+    closing_tag = f"</{call_format.opener[1:]}"
+    is_closed = closing_tag in call_format.tail + call_format.closer
+    prose = one_of(_PROSE, *[rules.literal(closing_tag)] * is_closed)
+    return [f"{rules.text_through(opener)} {prose}" for opener in call_format.openers]
 
 
 def _named(rules: LarkRules, call_format: ToolCallFormat, arguments: dict[str, str]) -> str:

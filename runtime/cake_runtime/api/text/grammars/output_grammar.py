@@ -17,6 +17,7 @@ from cake_runtime.api.text.dialects import (
 from cake_runtime.api.text.grammars.calls_grammar import (
     arguments_by_name,
     calls_after,
+    mentions,
     object_start,
 )
 from cake_runtime.api.text.grammars.lark import SPACE, LarkRules, one_of
@@ -70,8 +71,10 @@ class _ReplyWriter:
         self._config = config = output_grammar.tool_config
         self._calls: list[str] = []
         self._calls_after_text: list[str] = []
+        self._mentions: list[str] = []
         for call_format in config.formats if config else []:
             assert config
+            self._mentions += mentions(rules, call_format)
             prefix = call_format.optional_prefix
             prefix = f"{rules.literal(prefix)}?" if prefix in rules.special else ""
             for marker, rest in calls_after(rules, config, call_format).items():
@@ -90,8 +93,10 @@ class _ReplyWriter:
         reasoned = f"{rules.text_through(thinking.closer)} {answer}"
         if self._calls_after_text:
             # The parser accepts calls that end the reasoning, so these too must fit their schemas.
-            calls = one_of(*self._calls_after_text)
-            reasoned = f"{calls}* {one_of(reasoned, f'{calls} {SPACE}')}"
+            closer = f"({rules.literal(thinking.closer)} {SPACE})?"
+            last = f"{one_of(*self._calls_after_text)} {SPACE} {closer}"
+            earlier = one_of(*self._calls_after_text, *self._mentions)
+            reasoned = f"{earlier}* {one_of(reasoned, last)}"
         if grammar.starts_in_reasoning:
             return reasoned
         return one_of(f"{SPACE} {rules.literal(thinking.opener)} {reasoned}", answer)
@@ -109,9 +114,11 @@ class _ReplyWriter:
             return one_of(*endings, f"{SPACE} {value}" if self._grammar.thinking else value)
         if not config:
             return "TEXT"
-        if self._calls_after_text:
-            calls = one_of(*self._calls_after_text)
-            return f"{calls}* TEXT" if config.parallel else one_of(f"{calls} {SPACE}", "TEXT")
+        if calls_after_text := self._calls_after_text:
+            if config.parallel:
+                return f"{one_of(*calls_after_text, *self._mentions)}* TEXT"
+            earlier = f"{one_of(*self._mentions)}*" if self._mentions else ""
+            return f"{earlier} ({one_of(*calls_after_text)} {SPACE} | TEXT)"
         # Text is what starts neither like a call nor like reasoning.
         starts = [object_start(ENVELOPE_KEYS), *map(self._rules.plain, config.call_format.openers)]
         if self._grammar.thinking:
@@ -137,7 +144,7 @@ def _messages(rules: LarkRules, output_grammar: OutputGrammar) -> str:
             endings.append(f"{header} {content_type} {message} {SPACE} {arguments}")
     free = schema is None and not (config and config.required)
     if free:
-        endings.append(f'{channel} ("final" | "commentary") {message} TEXT')
+        endings.append(f'{channel} ("final" | "commentary") {content_type} {message} TEXT')
     elif schema is not None and not (config and config.required):
         value = rules.json(schema, strict=True)
         endings.append(f'{channel} "final" {content_type} {message} {value}')

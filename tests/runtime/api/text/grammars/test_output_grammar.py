@@ -190,8 +190,41 @@ def test_natural_spellings_pass_the_grammar_too(model, plain_model):
             assert not each.can_write(grammar, text.replace("path", "mode")), text
 
 
-def test_a_strict_tool_leaves_llama_its_json_answers(model):
-    assert model.can_write(grammar_of("llama", [STRICT]), '{"city": "Oslo"}')
+@pytest.mark.parametrize("family", ["hermes", "qwen xml"])
+@pytest.mark.parametrize("parallel", [False, True])
+def test_text_may_mention_the_opener_of_a_call(model, plain_model, family, parallel):
+    prose = "Use <tool_call> tags, `<tool_call>` or <tool_call></tool_call>."
+    calls = [("read", {"path": "a"})]
+    call = FAMILIES[family].write(calls)
+    for required, text, reply in [
+        (False, prose, ("", prose, [])),
+        (False, prose + call, ("", prose, calls)),
+        (True, f"<think>{prose}</think>{call}", (prose, "", calls)),
+    ]:
+        grammar = grammar_of(family, [STRICT], required=required, parallel=parallel)
+        assert parse(grammar, text) == reply
+        for each in model, plain_model:
+            assert each.can_write(grammar, text), text
+            assert not each.can_write(grammar, text.replace(call, "") + call.replace("path", "x"))
+
+
+def test_a_required_call_may_be_the_one_that_ends_the_reasoning(model):
+    grammar, calls = grammar_of("qwen xml", [STRICT], required=True), [("read", {"path": "a"})]
+    text = f"<think>Hm.\n{FAMILIES['qwen xml'].write(calls)}\n</think>\n\n"
+    assert model.can_write(grammar, text) and parse(grammar, text) == ("Hm.", "", calls)
+    assert not model.can_write(grammar, "<think>Use <tool_call> tags.</think>")
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("llama", '{"city": "Oslo"}'),
+        ("gpt-oss", '<|channel|>final <|constrain|>json<|message|>{"city": "Oslo"}'),
+        ("command r", "Action: write a letter"),
+    ],
+)
+def test_a_strict_tool_leaves_a_model_its_answers(model, family, text):
+    assert model.can_write(grammar_of(family, [STRICT]), text)
 
 
 @pytest.mark.parametrize(

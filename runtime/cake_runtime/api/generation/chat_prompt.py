@@ -56,7 +56,14 @@ def prepare_chat(
 
 def unused_settings(chat: ChatRequest, tokenizer: Tokenizer) -> list[str]:
     """The names of the request's settings that have no effect on the model's chat template."""
-    controls, taken = tokenizer.traits.reasoning, _explicit_variables(chat, tokenizer.traits)
+    traits = tokenizer.traits
+    controls, taken = traits.reasoning, set(_explicit_variables(chat, traits))
+    has_system = chat.messages[0].role in ("system", "developer")
+    has_tools = chat.tools and chat.tool_choice != "none"
+    if (has_system and not traits.switches_with_system) or (
+        has_tools and not traits.switches_with_tools
+    ):
+        controls, taken = replace(controls, switches=()), taken - set(controls.switches)
     unused = []
     if chat.think is not None and not controls.variables(chat.think, None):
         unused.append("think")

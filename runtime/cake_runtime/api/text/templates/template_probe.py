@@ -47,16 +47,19 @@ def probe(template: ChatTemplate) -> TemplateTraits:
     ]
     listing = armed.render(hello)
     lists_tools = None if listing is None else _TOOL_NAME in listing
+    reasoning = ReasoningControls.probe(
+        lambda variables: bare.render(hello, variables), template.variables, template.source
+    )
     return TemplateTraits(
         template.variables,
-        ReasoningControls.probe(
-            lambda variables: bare.render(hello, variables), template.variables, template.source
-        ),
+        reasoning,
         bare.rules(),
         armed.rules(),
         lists_tools,
         whole_schemas=not lists_tools
         or all(_DETAIL in (_Probe(template, [tool]).render(hello) or "") for tool in indirect),
+        switches_with_system=not bare.ignores(reasoning.switches, "SU"),
+        switches_with_tools=not armed.ignores(reasoning.switches, "U"),
     )
 
 
@@ -148,6 +151,11 @@ class _Probe:
             if _THOUGHT in text and repr(_THOUGHT) not in text and json.dumps(_THOUGHT) not in text:
                 return True
         return False
+
+    def ignores(self, switches: Sequence[str], letters: str) -> bool:
+        history = self.history(letters)[0]
+        on, off = (self.render(history, dict.fromkeys(switches, each)) for each in (True, False))
+        return on is not None and on == off
 
     def whole(self, *histories: str) -> bool:
         """Whether every text of each history is in its prompt, and the tools are listed once."""

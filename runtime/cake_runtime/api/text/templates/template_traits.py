@@ -75,3 +75,6 @@ class TemplateTraits:
     """None if that is not known."""
     whole_schemas: bool = True
     """Whether the list of tools shows what is behind `$ref` and `anyOf`."""
+    switches_with_system: bool = True
+    """Whether the reasoning's switches still work beside a system message. Granite's do not."""
+    switches_with_tools: bool = True

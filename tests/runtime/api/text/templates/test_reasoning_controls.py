@@ -4,7 +4,7 @@ import pytest
 
 from cake_runtime.api.generation.chat_prompt import prepare_chat, unused_settings
 from cake_runtime.api.generation.request import ChatMessage, ChatRequest
-from tests.runtime.api.text.own_templates import tokenizer_with
+from tests.runtime.api.text.own_templates import TOOL, tokenizer_with
 
 
 def only(*levels):
@@ -18,6 +18,7 @@ TEMPLATES = {
     "neither": "{{ messages[0].thinking }}{{ date }}",
     "switch": "{{ enable_thinking }}",
     "other switch": "{{ thinking }}",
+    "granite": "{{ thinking if not tools and messages[0].role != 'system' }}",
     "any level": "{{ '' + reasoning_effort | default('') }}",
     "none or high": only("none", "high"),
     "both": "{{ enable_thinking }} " + only("low", "medium", "xhigh"),
@@ -69,3 +70,20 @@ def test_hints_reach_the_templates_own_variables(name, settings, rendered, unuse
     prompt, _ = prepare_chat(chat, tokenizer(name), 64)
     assert tokenizer(name).decode(prompt) == f"<{rendered}>"
     assert unused_settings(chat, tokenizer(name)) == unused
+
+
+@pytest.mark.parametrize(
+    ("role", "settings", "is_ignored"),
+    [
+        ("user", {}, False),
+        ("user", {"tools": [TOOL], "tool_choice": "none"}, False),
+        ("user", {"tools": [TOOL]}, True),
+        ("developer", {}, True),
+    ],
+)
+def test_a_switch_that_tools_or_a_system_message_disable_is_reported(role, settings, is_ignored):
+    settings = settings | explicit(thinking=True)
+    chat = ChatRequest(messages=[ChatMessage(role, "Hi")], think=True, **settings)
+    names = ["think", "chat_template_kwargs.thinking"]
+    assert unused_settings(chat, tokenizer("granite")) == names * is_ignored
+    assert unused_settings(chat, tokenizer("other switch")) == []

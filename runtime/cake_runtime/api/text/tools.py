@@ -90,7 +90,8 @@ class ToolDefinition:
         if self.strict:
             return self
         values = {
-            key: {"type": "string"} if self.is_unquoted(key) else {} for key in self.properties
+            key: {"type": sorted(self.types(key))} if self.is_unquoted(key) else {}
+            for key in self._listed
         }
         return ToolDefinition(
             self.name, {"type": "object", "properties": values, "required": self.required}

@@ -365,11 +365,13 @@ def test_python_literals_in_optional_loosened_and_enum_arguments():
         "count": {"anyOf": [{"type": "integer", "minimum": 0}, {"type": "null"}]},
         "risk": {"type": ["string", "null"], "enum": ["None", "Low"]},
         "urgent": {"type": "boolean"},
+        "note": {"type": ["string", "null"]},
     }
     tool = ToolDefinition("report", {"properties": keys})
     assert tool.python_literals("count") == ["None"]
     assert tool.as_json("risk", "None") == '"None"'
     assert "True" in tool.loosened().python_literals("urgent")
+    assert tool.loosened().types("note") == {"string", "null"}
 
 
 async def test_tagged_arguments_accept_python_literals_and_only_listed_keys(rig, smollm, tmp_path):

@@ -38,12 +38,16 @@ class ToolDefinition:
 
     @property
     def properties(self) -> dict[str, Schema]:
-        return {key: self._schema(key) for key in self._listed}
+        return {key: self.schema_of(key) for key in self._listed}
 
     @property
     def required(self) -> list[str]:
         keys = self.root.get("required")
         return [key for key in keys if isinstance(key, str)] if isinstance(keys, list) else []
+
+    def schema_of(self, key: str) -> Schema:
+        schema = self._listed.get(key)
+        return schema if isinstance(schema, dict) else {}
 
     def types(self, key: str) -> set[str]:
         """The JSON types of an argument. Empty if it may have any."""
@@ -106,12 +110,8 @@ class ToolDefinition:
         listed = self.root.get("properties")
         return listed if isinstance(listed, dict) else {}
 
-    def _schema(self, key: str) -> Schema:
-        schema = self._listed.get(key)
-        return schema if isinstance(schema, dict) else {}
-
     def _branches(self, key: str) -> list[Schema]:
-        return branches_of(self._schema(key), self.parameters)
+        return branches_of(self.schema_of(key), self.parameters)
 
 
 def _fits(converted: str, types: set[str]) -> bool:

@@ -95,11 +95,12 @@ class ArgumentsWriter:
         tool = ToolDefinition("", schema)
         given = schema["properties"] if tool.properties else {}
         others = True if "patternProperties" in schema else schema.get("additionalProperties", True)
-        values = dict.fromkeys(tool.required, others) | given
+        required = dict.fromkeys(tool.required, others)
+        values = required | given
         elements = {
             key: spaced(self._key(key, colon), f'"{colon}"', self._value(value))
             for key, value in values.items()
-            if value is not False or key in tool.required
+            if value is not False or key in required
         }
         other = ""
         if others is not False:
@@ -209,7 +210,7 @@ class ArgumentsWriter:
             free = not choices
             values = [rules.plain(word) for word in ("null", "None") if "null" in types]
         else:
-            schema = tool.properties.get(key, {})
+            schema = tool.schema_of(key)
             guess = not types or ("string" in types and not choices)
             free = not keywords(schema) or (guess and not tool.strict)
             values = [*map(rules.plain, tool.python_literals(key)), self._value(schema)]

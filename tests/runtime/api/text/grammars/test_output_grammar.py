@@ -10,7 +10,7 @@ import tokenizers
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.grammars.grammar import GrammarCompiler
-from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar, to_lark
 from cake_runtime.api.text.tools import ToolDefinition
 from tests.runtime.api.text.families import FAMILIES, SPECIAL_TOKENS, parse
 from tests.runtime.api.text.parsers.test_output_parser import each_family, grammar_of
@@ -286,3 +286,17 @@ def test_long_names_alone_do_not_fill_the_grammar(model):
     tools = [ToolDefinition(f"{n:0128}", closed(a={"const": n})) for n in range(700)]
     call = FAMILIES["hermes"].write([(tools[-1].name, {"a": 699})])
     assert model.can_write(grammar_of("hermes", tools, required=True), call)
+
+
+@pytest.mark.parametrize(
+    ("family", "value"), [("qwen xml", {"type": "integer"}), ("hermes", False)]
+)
+def test_the_keys_of_a_schema_are_not_listed_again_for_each_key(family, value, monkeypatch):
+    reads = []
+    for name in "properties", "required":
+        read = getattr(ToolDefinition, name).fget
+        counted = property(lambda tool, read=read: reads.append(1) or read(tool))
+        monkeypatch.setattr(ToolDefinition, name, counted)
+    schema = closed(**dict.fromkeys(map(str, range(100)), value))
+    to_lark(grammar_of(family, [ToolDefinition("f", schema, True)]), {})
+    assert len(reads) < 20

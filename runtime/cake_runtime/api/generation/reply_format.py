@@ -83,9 +83,10 @@ def reply_format(chat: ChatRequest, tokenizer: Tokenizer, prompt: list[int]) -> 
         return output_grammar
     if tool_config and not (native_format and "tool_calls" in template["fields"]):
         return output_grammar
-    return replace(
-        output_grammar, response_template=template, prompt_tail=turn_so_far(template, tail)
-    )
+    turn = turn_so_far(template, tail)
+    if in_reasoning and not turn:  # The turn began before the tail, with calls and their results.
+        return output_grammar
+    return replace(output_grammar, response_template=template, prompt_tail=turn)
 
 
 def _prefills(chat: ChatRequest) -> list[str]:

@@ -101,3 +101,10 @@ def test_a_response_template_comes_first_except_for_channels(template, content):
     declared = {"start_anchor": "bot:", "fields": {"content": {"open": "He"}}}
     grammar = reply_format(chat_of(), tokenizer_of(template, declared), list(b"bot:"))
     assert parse(grammar, "<|channel|>commentary<|message|>Hello") == ("", content, [])
+
+
+def test_reasoning_that_the_prompt_opens_long_after_the_turns_start_is_reasoning():
+    fields = {"reasoning_content": {"open": "<think>", "close": "</think>"}, "content": {}}
+    tokenizer = tokenizer_of(THINK, {"start_anchor": "bot:", "fields": fields})
+    grammar = reply_format(chat_of(), tokenizer, list(f"bot: call result {LONG}<think>".encode()))
+    assert parse(grammar, "Hm.</think>Hi") == ("Hm.", "Hi", [])

@@ -67,7 +67,12 @@ RENAMES = Renames(
         "api.choices": {"Spelling": "TokenBytes"},
         "api.conversation": {"prepare": "prepare_chat"},
         "api.defaults": {"Defaults": "RequestDefaults"},
-        "api.dialects": {"Thinking": "ReasoningFormat", "CallFormat": "ToolCallFormat"},
+        "api.dialects": {
+            "Thinking": "ReasoningFormat",
+            "CallFormat": "ToolCallFormat",
+            "PARAMETER_OPENER": "compat.api:PARAMETER_OPENER",
+            "PARAMETER_CLOSER": "compat.api:PARAMETER_CLOSER",
+        },
         "api.errors": {"openai_errors": "compat.api:openai_errors"},
         "api.grammar": {
             "Allowance": "GrammarBudget",

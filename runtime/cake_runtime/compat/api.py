@@ -20,6 +20,8 @@ from cake_runtime.master.pipeline import Pipeline
 from cake_telemetry.sdk import Telemetry
 
 openai_errors = error_middleware({})
+PARAMETER_OPENER = "<parameter={}>\n"
+PARAMETER_CLOSER = "\n</parameter>\n"
 
 
 class CompletionHandlers:

@@ -32,8 +32,6 @@ class ParameterTags:
     """Replaces `middle` before a string, if the format marks strings."""
 
 
-PARAMETER_OPENER = "<parameter={}>\n"
-PARAMETER_CLOSER = "\n</parameter>\n"
 RAW_QUOTE = '<|"|>'
 """Gemma 4's string delimiter. Nothing is escaped between two of them."""
 NAME_KEYS = ("name", "tool_name", "function")

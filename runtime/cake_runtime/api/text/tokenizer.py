@@ -142,9 +142,8 @@ class Tokenizer:
         before = self._encode_marked(prefix, context, "prompt")
         after = self._encode_marked(suffix, context, "prompt")
         newline = self.encode("\n", add_special_tokens=False)
-        if (
-            len(newline) > 1
-        ):  # SentencePiece puts a space before a text, which a suffix must not get.
+        # SentencePiece puts a space before a text, which a suffix must not get.
+        if len(newline) > 1:
             longer = self._encode_marked(f"\n{suffix}", context, "prompt")
             after = longer[len(newline) :] if longer[: len(newline)] == newline else after
         framed = self.encode("\n")

@@ -145,10 +145,12 @@ class ToolConfig:
 def with_instructions(messages: Sequence[Message], tools: Sequence[Schema]) -> list[Message]:
     """Describes the tools in the first message, because some templates reject a system message."""
     listing = "\n".join(_json(tool["function"]) for tool in tools)
-    example = _call_text("NAME", {"KEY": "VALUE"})
+    # Small models copy an example that is valid JSON, and write any other tag that is named here.
     instructions = (
-        f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}\n"
-        "Its result comes back in <tool_response> tags. If you need none, just answer."
+        f"You can call these functions:\n{listing}\n\n"
+        "To call one, write its name and its arguments as JSON in <tool_call> tags:\n"
+        '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>\n'
+        "You will then get its result. If you need none, just answer."
     )
     first, *rest = messages
     if first["role"] == "assistant":

@@ -9,7 +9,9 @@ from cake_runtime.api.text.schemas import Schema
 # Whitespace is bounded, because a model that may emit any amount of it can do so forever.
 SPACE_PATTERN = r"(?:[ \t]{1,8}|[ \t]?(?:\r?\n){1,2}[ \t]{0,64})"
 SPACE = "SPACE?"
-_TERMINALS = (r"TEXT: /(?s:.*)/", f"SPACE: /{SPACE_PATTERN}/")
+GAP = "GAP?"
+"""After a call. A model that may not say what it wants there writes all the whitespace it can."""
+_TERMINALS = (r"TEXT: /(?s:.*)/", f"SPACE: /{SPACE_PATTERN}/", r"GAP: /[ \n]{1,2}/")
 _JSON_OPTIONS = {
     "whitespace_pattern": SPACE_PATTERN,
     "json_allow_general_unicode_escapes": True,

@@ -20,7 +20,7 @@ from cake_runtime.api.text.grammars.calls_grammar import (
     mentions,
     object_start,
 )
-from cake_runtime.api.text.grammars.lark import SPACE, LarkRules, one_of
+from cake_runtime.api.text.grammars.lark import GAP, SPACE, LarkRules, one_of
 from cake_runtime.api.text.tools import Schema, ToolConfig, ToolDefinition
 
 
@@ -93,8 +93,8 @@ class _ReplyWriter:
         reasoned = f"{rules.text_through(thinking.closer)} {answer}"
         if self._calls_after_text:
             # The parser accepts calls that end the reasoning, so these too must fit their schemas.
-            closer = f"({rules.literal(thinking.closer)} {SPACE})?"
-            last = f"{one_of(*self._calls_after_text)} {SPACE} {closer}"
+            closer = f"({rules.literal(thinking.closer)} {GAP})?"
+            last = f"{one_of(*self._calls_after_text)} {GAP} {closer}"
             earlier = one_of(*self._calls_after_text, *self._mentions)
             reasoned = f"{earlier}* {one_of(reasoned, last)}"
         if grammar.starts_in_reasoning:
@@ -104,9 +104,9 @@ class _ReplyWriter:
     def _answer(self) -> str:
         config, endings = self._config, []
         if config:
-            calls = self._rules.rule(f"{SPACE} {one_of(*self._calls)}")
+            calls = self._rules.rule(f"{one_of(*self._calls)} {GAP}")
             repeats = config.parallel and config.call_format.separator is not None
-            endings.append(f"{calls}{'+' * repeats} {SPACE}")
+            endings.append(f"{SPACE} {calls}{'+' * repeats}")
         if config and config.required:
             return endings[0]
         if self._grammar.schema is not None:
@@ -118,7 +118,7 @@ class _ReplyWriter:
             if config.parallel:
                 return f"{one_of(*calls_after_text, *self._mentions)}* TEXT"
             earlier = f"{one_of(*self._mentions)}*" if self._mentions else ""
-            return f"{earlier} ({one_of(*calls_after_text)} {SPACE} | TEXT)"
+            return f"{earlier} ({one_of(*calls_after_text)} {GAP} | TEXT)"
         # Text is what starts neither like a call nor like reasoning.
         starts = [object_start(ENVELOPE_KEYS), *map(self._rules.plain, config.call_format.openers)]
         if self._grammar.thinking:

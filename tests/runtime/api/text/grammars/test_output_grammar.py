@@ -166,6 +166,14 @@ def test_whitespace_cannot_go_on_for_ever(model, family, space):
         assert written < 300 or in_a_key, quote
 
 
+@each_family
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_forced_call_is_followed_by_little_whitespace(model, family, parallel):
+    grammar = grammar_of(family, [STRICT], required=True, parallel=parallel)
+    call = FAMILIES[family].write([("read", {"path": "a"})])
+    assert model.can_write(grammar, call) and not model.can_write(grammar, f"{call}\n\n\t", False)
+
+
 def test_natural_spellings_pass_the_grammar_too(model, plain_model):
     call = "<function=read>\n<parameter=path>\na\n</parameter>\n</function>"
     body = '<|message|>{"path":"a"}'

@@ -38,12 +38,16 @@ class ToolDefinition:
 
     @property
     def properties(self) -> dict[str, Schema]:
-        return {key: self._schema(key) for key in self._listed}
+        return {key: self.schema_of(key) for key in self._listed}
 
     @property
     def required(self) -> list[str]:
         keys = self.root.get("required")
         return [key for key in keys if isinstance(key, str)] if isinstance(keys, list) else []
+
+    def schema_of(self, key: str) -> Schema:
+        schema = self._listed.get(key)
+        return schema if isinstance(schema, dict) else {}
 
     def types(self, key: str) -> set[str]:
         """The JSON types of an argument. Empty if it may have any."""
@@ -90,7 +94,8 @@ class ToolDefinition:
         if self.strict:
             return self
         values = {
-            key: {"type": "string"} if self.is_unquoted(key) else {} for key in self.properties
+            key: {"type": sorted(self.types(key))} if self.is_unquoted(key) else {}
+            for key in self._listed
         }
         return ToolDefinition(
             self.name, {"type": "object", "properties": values, "required": self.required}
@@ -105,12 +110,8 @@ class ToolDefinition:
         listed = self.root.get("properties")
         return listed if isinstance(listed, dict) else {}
 
-    def _schema(self, key: str) -> Schema:
-        schema = self._listed.get(key)
-        return schema if isinstance(schema, dict) else {}
-
     def _branches(self, key: str) -> list[Schema]:
-        return branches_of(self._schema(key), self.parameters)
+        return branches_of(self.schema_of(key), self.parameters)
 
 
 def _fits(converted: str, types: set[str]) -> bool:
@@ -144,10 +145,12 @@ class ToolConfig:
 def with_instructions(messages: Sequence[Message], tools: Sequence[Schema]) -> list[Message]:
     """Describes the tools in the first message, because some templates reject a system message."""
     listing = "\n".join(_json(tool["function"]) for tool in tools)
-    example = _call_text("NAME", {"KEY": "VALUE"})
+    # Small models copy an example that is valid JSON, and write any other tag that is named here.
     instructions = (
-        f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}\n"
-        "Its result comes back in <tool_response> tags. If you need none, just answer."
+        f"You can call these functions:\n{listing}\n\n"
+        "To call one, write its name and its arguments as JSON in <tool_call> tags:\n"
+        '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>\n'
+        "You will then get its result. If you need none, just answer."
     )
     first, *rest = messages
     if first["role"] == "assistant":

@@ -7,13 +7,13 @@ from pathlib import Path
 import jsonschema
 import pytest
 import tokenizers
-from tests.runtime.api.text.test_output_parser import each_family, grammar_of
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.grammars.grammar import GrammarCompiler
-from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
+from cake_runtime.api.text.grammars.output_grammar import OutputGrammar, to_lark
 from cake_runtime.api.text.tools import ToolDefinition
 from tests.runtime.api.text.families import FAMILIES, SPECIAL_TOKENS, parse
+from tests.runtime.api.text.parsers.test_output_parser import each_family, grammar_of
 
 END = 2
 
@@ -166,6 +166,14 @@ def test_whitespace_cannot_go_on_for_ever(model, family, space):
         assert written < 300 or in_a_key, quote
 
 
+@each_family
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_forced_call_is_followed_by_little_whitespace(model, family, parallel):
+    grammar = grammar_of(family, [STRICT], required=True, parallel=parallel)
+    call = FAMILIES[family].write([("read", {"path": "a"})])
+    assert model.can_write(grammar, call) and not model.can_write(grammar, f"{call}\n\n\t", False)
+
+
 def test_natural_spellings_pass_the_grammar_too(model, plain_model):
     call = "<function=read>\n<parameter=path>\na\n</parameter>\n</function>"
     body = '<|message|>{"path":"a"}'
@@ -190,8 +198,41 @@ def test_natural_spellings_pass_the_grammar_too(model, plain_model):
             assert not each.can_write(grammar, text.replace("path", "mode")), text
 
 
-def test_a_strict_tool_leaves_llama_its_json_answers(model):
-    assert model.can_write(grammar_of("llama", [STRICT]), '{"city": "Oslo"}')
+@pytest.mark.parametrize("family", ["hermes", "qwen xml"])
+@pytest.mark.parametrize("parallel", [False, True])
+def test_text_may_mention_the_opener_of_a_call(model, plain_model, family, parallel):
+    prose = "Use <tool_call> tags, `<tool_call>` or <tool_call></tool_call>."
+    calls = [("read", {"path": "a"})]
+    call = FAMILIES[family].write(calls)
+    for required, text, reply in [
+        (False, prose, ("", prose, [])),
+        (False, prose + call, ("", prose, calls)),
+        (True, f"<think>{prose}</think>{call}", (prose, "", calls)),
+    ]:
+        grammar = grammar_of(family, [STRICT], required=required, parallel=parallel)
+        assert parse(grammar, text) == reply
+        for each in model, plain_model:
+            assert each.can_write(grammar, text), text
+            assert not each.can_write(grammar, text.replace(call, "") + call.replace("path", "x"))
+
+
+def test_a_required_call_may_be_the_one_that_ends_the_reasoning(model):
+    grammar, calls = grammar_of("qwen xml", [STRICT], required=True), [("read", {"path": "a"})]
+    text = f"<think>Hm.\n{FAMILIES['qwen xml'].write(calls)}\n</think>\n\n"
+    assert model.can_write(grammar, text) and parse(grammar, text) == ("Hm.", "", calls)
+    assert not model.can_write(grammar, "<think>Use <tool_call> tags.</think>")
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("llama", '{"city": "Oslo"}'),
+        ("gpt-oss", '<|channel|>final <|constrain|>json<|message|>{"city": "Oslo"}'),
+        ("command r", "Action: write a letter"),
+    ],
+)
+def test_a_strict_tool_leaves_a_model_its_answers(model, family, text):
+    assert model.can_write(grammar_of(family, [STRICT]), text)
 
 
 @pytest.mark.parametrize(
@@ -253,3 +294,17 @@ def test_long_names_alone_do_not_fill_the_grammar(model):
     tools = [ToolDefinition(f"{n:0128}", closed(a={"const": n})) for n in range(700)]
     call = FAMILIES["hermes"].write([(tools[-1].name, {"a": 699})])
     assert model.can_write(grammar_of("hermes", tools, required=True), call)
+
+
+@pytest.mark.parametrize(
+    ("family", "value"), [("qwen xml", {"type": "integer"}), ("hermes", False)]
+)
+def test_the_keys_of_a_schema_are_not_listed_again_for_each_key(family, value, monkeypatch):
+    reads = []
+    for name in "properties", "required":
+        read = getattr(ToolDefinition, name).fget
+        counted = property(lambda tool, read=read: reads.append(1) or read(tool))
+        monkeypatch.setattr(ToolDefinition, name, counted)
+    schema = closed(**dict.fromkeys(map(str, range(100)), value))
+    to_lark(grammar_of(family, [ToolDefinition("f", schema, True)]), {})
+    assert len(reads) < 20

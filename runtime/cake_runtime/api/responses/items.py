@@ -32,7 +32,14 @@ class Item(msgspec.Struct, omit_defaults=True):
     arguments: Any = None
     input: Any = None
     output: str | list[ContentPart] | Json | None = None
-    tools: list[Tool] = []
+    tools: list[Tool] | Json = []
+
+    @property
+    def added_tools(self) -> list[Tool]:
+        """Other items list the tools of a hosted server, or changes that are not applied here."""
+        return (
+            self.tools if self.kind == "additional_tools" and isinstance(self.tools, list) else []
+        )
 
     @property
     def kind(self) -> str:

@@ -106,7 +106,7 @@ def translate(store: ResponseStore, given: Json) -> Translation:
     request = _LENIENCY.read(given, _Request, ignored)
     ignored += [f"include.{name}" for name in request.include if name != _LOGPROBS]
     items = _conversation(request, store)
-    added = [tool for item in items if item.kind == "additional_tools" for tool in item.tools]
+    added = [tool for item in items for tool in item.added_tools]
     tools = ToolTable([*request.tools, *added], ignored)
     instructions = [{"role": "system", "content": request.instructions}]
     reasoning, limit = request.reasoning or _Reasoning(), request.max_output_tokens

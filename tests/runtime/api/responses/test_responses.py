@@ -154,7 +154,8 @@ def test_an_allowed_namespace_is_expanded_once_and_hosted_tools_allow_no_call():
 async def test_items_may_list_a_hosted_tools_functions_and_add_a_tool_again(rig, model):
     listing = {"type": "mcp_list_tools", "tools": [{"name": "find", "input_schema": {}}]}
     added = {"type": "additional_tools", "role": "developer", "tools": [TOOL]}
-    items = [listing, added, {"role": "user", "content": "Hi"}]
+    update = {"type": "configuration_update", "tools": {"add": []}}
+    items = [listing, added, update, {"role": "user", "content": "Hi"}]
     await create(rig, input=items, previous_response_id=(await create(rig, input=items)).id)
     assert [tool.function.name for tool in model.chats[-1].tools] == ["weather"]
 

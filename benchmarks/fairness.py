@@ -22,6 +22,7 @@ from tests.runtime.api.costly import COSTLY_PATTERN, formatted, ref_chain
 Load = Callable[[aiohttp.ClientSession], Awaitable[None]]
 
 _CHAT = "/v1/chat/completions"
+_TEXT = "/v1/completions"
 _FATAL_TOKEN = 16
 _ENDLESS = {"logit_bias": dict.fromkeys(map(str, range(_FATAL_TOKEN + 1)), -100)}
 """SmolLM2's special tokens come first, and its end token is among them."""
@@ -54,6 +55,7 @@ def fairness() -> Iterator[Row]:
 
 def _loads(server: Server) -> dict[str, Load]:
     logprobs = {"logprobs": True, "top_logprobs": 20, **_ENDLESS}
+    scored = {"prompt": server.prompt(4000), "echo": True, "logprobs": 20, "max_tokens": 0}
     return {
         "A chain of 1,000 `$defs`": _post(_chat("Hi", **formatted(ref_chain(1000))), 400),
         "A costly pattern, 16 choices": _post(
@@ -62,11 +64,13 @@ def _loads(server: Server) -> dict[str, Load]:
         "A prompt of 30,000 tokens": _post(_chat(server.prompt(30_000), max_tokens=1), 200),
         "2.6 million CJK characters": _post(_chat("語" * 2_600_000), 400),
         "Logprobs, 16 long choices": _post(_chat("Hi", n=16, max_tokens=4000, **logprobs), 200),
+        "Logprobs, 128 choices": _post(_chat("Hi", n=128, max_tokens=100, **logprobs), 200),
+        "A scored prompt of 4,000 tokens": _post(json.dumps(scored).encode(), 200, path=_TEXT),
         # Two connections are left for the stream and the chat, which would otherwise get 503.
         "2,046 busy connections": _uploads(server.origin, MAX_CONNECTIONS - 2),
         "1,024 unfinished uploads": _uploads(server.origin, 1024),
         "A request that kills the stage": _post(
-            json.dumps({"prompt": [_FATAL_TOKEN]}).encode(), 500, path="/v1/completions"
+            json.dumps({"prompt": [_FATAL_TOKEN]}).encode(), 500, path=_TEXT
         ),
     }
 

@@ -11,6 +11,7 @@ from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.memory import GIB
+from cake_planner.schema.feature_levels import FEATURE_LEVEL
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.messages import DeviceReport, WorkerReport
 from cake_runtime.master.layout import ServingConfig, check_feature_level, check_report, lay_out
@@ -100,7 +101,7 @@ def test_an_older_worker_serves_only_what_its_kv_cache_can_hold():
         check_report(old := WorkerReport("a", shape.at_level(0), gpu("a", 80)), shape)
     check_feature_level(old, EIGHT_B, load := memory.workload(EIGHT_B))
     for shape, workload in (GEMMA_27B, load), (EIGHT_B, replace(load, kv_cache_dtype="int8")):
-        with pytest.raises(CakeError, match="feature level 0, and the master 2"):
+        with pytest.raises(CakeError, match=f"feature level 0, and the master {FEATURE_LEVEL}"):
             check_feature_level(old, shape, workload)
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from cake_runtime.api.openai import transcript
+from cake_runtime.api.generation import transcript
 from cake_runtime.link.messages import RunLabels
 from cake_runtime.serving import address_of
 from cake_runtime.telemetry import worker as worker_telemetry

@@ -389,7 +389,8 @@ class Scheduler:
                 break
             if not (request.block_table or (admitting := admitting and self._admit(request))):
                 continue
-            weight = self._limits.token_cost(request.sent)
+            # A scored token also goes through the LM head and a softmax.
+            weight = self._limits.token_cost(request.sent) + bool(request.unscored)
             # A late chunk costs more for each token, so the whole budget is its limit.
             size = min(room - cost, max((self._limits.tokens - cost) // weight, MIN_PREFILL_TOKENS))
             # The last token is sampled, so it needs the mask.

@@ -127,3 +127,10 @@ def test_a_fault_in_its_scores_fails_that_request_alone(damage, refusal, words):
 def test_the_scores_pass_through_a_subclass_of_the_first_release():
     result = StepResult([1], prompt_logprobs={0: expected_scores([1, 2])})
     assert as_result(as_list(result)) == result
+
+
+def test_a_scored_token_takes_twice_the_budget():
+    bench = ScoringBench()
+    request = bench.score(OPENING)
+    bench.step()
+    assert request.sent == bench.limits.tokens // 2

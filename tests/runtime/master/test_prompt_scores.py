@@ -131,6 +131,7 @@ def test_the_scores_pass_through_a_subclass_of_the_first_release():
 
 def test_a_scored_token_takes_twice_the_budget():
     bench = ScoringBench()
-    request = bench.score(OPENING)
+    bench.reset(1000, 1, BatchLimits(tokens=200))
+    bench.score(OPENING)
     bench.step()
-    assert request.sent == bench.limits.tokens // 2
+    assert bench.batches[0].rows == 100

@@ -17,6 +17,8 @@ class FeatureLevel(IntEnum):
     CLIENT_PROTOCOLS = 3
     """The master takes `--cors-origin` and `--strict`. Workers score prompts, and hold back end
     tokens for `min_tokens`."""
+    GATEWAY = 4
+    """`cake gateway` exists. The master resumes replies, and reports its idle time."""
 
 
 FEATURE_LEVEL = int(max(FeatureLevel))

@@ -76,6 +76,16 @@ class MasterStatus(msgspec.Struct, rename="camel", kw_only=True):
     next_route: "MasterStatus | None" = None
     """While this route serves and the workers of a newer topology load: how far they are."""
     feature_level: int = 0
+    open: int = 0
+    """The API requests that are being received, prepared or answered."""
+    idle_seconds: float | None = None
+    """The time since the last request ended, or else since the model was first ready. It is 0 until
+    then and while a request is open, and None below `FeatureLevel.GATEWAY`."""
+    hostname: str = ""
+    keyed: bool = False
+    """Whether the API needs a key."""
+    fingerprint: dict[str, str] = {}
+    """What must be equal for another master to go on with this one's replies."""
 
 
 def topology_digest(text: str) -> str:

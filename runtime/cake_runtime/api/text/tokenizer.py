@@ -1,5 +1,6 @@
 """The parts of a model that the master loads: tokenizer, chat template and generation config."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -61,6 +62,12 @@ class Tokenizer:
             _vocabulary, self._decoder, self._added, self.vocab_size, self.end_tokens
         )
         self.grammars = GrammarClient(self._vocabulary)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for tokenizers in which every token means the same."""
+        tokens = sorted(self._tokenizer.get_vocab().items(), key=lambda entry: entry[::-1])
+        return hashlib.sha256(msgspec.json.encode(tokens)).hexdigest()[:16]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Control tokens in the text are encoded as control tokens. There is never a second BOS."""

@@ -34,6 +34,7 @@ def main() -> None:
 def _commands() -> typer.Typer:
     from cake_runtime.cli.chat import chat
     from cake_runtime.cli.flags import CakeCompatibleCommand, with_option_groups
+    from cake_runtime.cli.gateway import gateway
     from cake_runtime.cli.inspect import inspect
     from cake_runtime.cli.models import list_models, pull, rm
     from cake_runtime.cli.run import run
@@ -54,7 +55,7 @@ def _commands() -> typer.Typer:
     def cake(_: Annotated[bool, version_option("cake")] = False) -> None:
         pass
 
-    for command in (serve, run, chat, master, worker, inspect, pull, rm, split, smoketest):
+    for command in (serve, run, chat, master, worker, gateway, inspect, pull, rm, split, smoketest):
         app.command(cls=CakeCompatibleCommand)(with_option_groups(command))
     app.command("list")(list_models)
     return app

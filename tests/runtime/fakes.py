@@ -205,6 +205,7 @@ class FakeTokenizer:
     vocab_size = SHAPE.vocab_size
     chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     traits = TemplateTraits()
+    digest = "ASCII"
     can_infill = False
     """If a test sets it, an infill prompt is the suffix, "|" and the prefix."""
     infill_end_tokens = frozenset()

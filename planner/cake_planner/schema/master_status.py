@@ -82,6 +82,8 @@ class MasterStatus(msgspec.Struct, rename="camel", kw_only=True):
     """The time since the last request ended, or else since the model was first ready. It is 0 until
     then and while a request is open, and None below `FeatureLevel.GATEWAY`."""
     hostname: str = ""
+    process: str = ""
+    """A random id, which changes when the master restarts."""
     keyed: bool = False
     """Whether the API needs a key."""
     fingerprint: dict[str, str] = {}

@@ -1,5 +1,7 @@
 """Builds the master's aiohttp application: its routes and its middleware."""
 
+import secrets
+import socket
 from collections.abc import Sequence
 
 import msgspec
@@ -8,6 +10,7 @@ from aiohttp import web
 from cake_planner.errors import CakeError
 from cake_runtime.api import page
 from cake_runtime.api.anthropic import routes as anthropic
+from cake_runtime.api.anthropic import writer as anthropic_writer
 from cake_runtime.api.auth import TOPOLOGY_PATH, auth_middleware
 from cake_runtime.api.cors import allow_origins
 from cake_runtime.api.errors import error_middleware
@@ -16,8 +19,11 @@ from cake_runtime.api.generation.service import GenerationService
 from cake_runtime.api.keep_alive import limit_keep_alive
 from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.api.ollama import routes as ollama
+from cake_runtime.api.ollama import writer as ollama_writer
 from cake_runtime.api.openai import routes as openai
 from cake_runtime.api.openai import tokenize
+from cake_runtime.api.relay import messages as relay_messages
+from cake_runtime.api.relay import routes as relay
 from cake_runtime.api.responses import routes as responses
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.api.topology import describe_topology
@@ -28,7 +34,10 @@ from cake_runtime.telemetry.master import register_pipeline_metrics
 from cake_telemetry.sdk import Telemetry
 from cake_telemetry.settings import TelemetrySettings
 
-_PROTOCOLS = (openai, responses, anthropic, ollama, tokenize)
+_PROTOCOLS = (openai, responses, anthropic, ollama, tokenize, relay)
+_ERROR_BODIES = (
+    anthropic_writer.ERROR_BODIES | ollama_writer.ERROR_BODIES | relay_messages.ERROR_BODIES
+)
 
 
 def api_app(
@@ -45,6 +54,8 @@ def api_app(
 ) -> web.Application:
     telemetry = telemetry or Telemetry("cake-master", TelemetrySettings.of({}))
     register_pipeline_metrics(telemetry.meter, pipeline)
+    service = GenerationService(pipeline, engine, tokenizer, defaults, telemetry, strict)
+    hostname, process = socket.gethostname(), secrets.token_hex(8)
 
     async def health(_: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
@@ -55,13 +66,16 @@ def api_app(
         return web.json_response({"status": "ready"})
 
     async def status(_: web.Request) -> web.Response:
-        return web.json_response(body=msgspec.json.encode(pipeline.status()))
+        status = pipeline.status()
+        status.open, status.idle_seconds = service.activity.open, service.idle_seconds()
+        status.hostname, status.process = hostname, process
+        status.keyed, status.fingerprint = bool(key or key_file), service.fingerprint()
+        return web.json_response(body=msgspec.json.encode(status))
 
     async def topology(_: web.Request) -> web.Response:
         return web.json_response(describe_topology(pipeline.status(), pipeline.serving_config))
 
-    service = GenerationService(pipeline, engine, tokenizer, defaults, telemetry, strict)
-    errors = error_middleware(anthropic.ERROR_BODIES | ollama.ERROR_BODIES)
+    errors = error_middleware(_ERROR_BODIES)
     app = web.Application(middlewares=[errors, auth_middleware(key, ui_auth, key_file)])
     limit_keep_alive(app, lambda: pipeline.draining)
     allow_origins(app, cors_origins)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import hmac
+from collections.abc import Collection
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -28,30 +29,42 @@ def check_login(login: str) -> None:
 
 
 def auth_middleware(
-    key: str | None, login: str | None, key_file: ApiKeyFile | None = None
+    key: str | None,
+    login: str | None,
+    key_file: ApiKeyFile | None = None,
+    exempt: Collection[str] = (),
 ) -> Middleware:
-    """A path that both the key and the login protect accepts either."""
+    """A path that both the key and the login protect accepts either.
+
+    The `exempt` paths authenticate their callers themselves.
+    """
     if login is not None:
         check_login(login)
-    fixed_keys = [key] if key else []
+    fixed_keys, keyless = [key] if key else [], _KEYLESS_PATHS.union(exempt)
     basic = login and base64.b64encode(login.encode()).decode()
 
     @web.middleware
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
         accepted = {}
-        if (key or key_file) and request.path not in _KEYLESS_PATHS:
+        if (key or key_file) and request.path not in keyless:
             accepted["bearer"] = [*fixed_keys, *(key_file.keys() if key_file else ())]
         if basic and request.path in _LOGIN_PATHS:
             accepted["basic"] = [basic]
         if accepted:
             given = _credentials(request)
-            if not sum(_is_among(secret, accepted.get(scheme, [])) for scheme, secret in given):
+            if not sum(is_among(secret, accepted.get(scheme, [])) for scheme, secret in given):
                 if "basic" in accepted:
                     raise _login_refused(given)
-                raise _key_refused(given, 403 if _PAGE_HEADER in request.headers else 401)
+                raise key_refused(request)
         return await handler(request)
 
     return authenticate
+
+
+def keys_of(request: web.Request) -> list[str]:
+    """The API keys that a request presents, without any that no server could have."""
+    keys = (secret for scheme, secret in _credentials(request) if scheme == "bearer")
+    return [key for key in dict.fromkeys(keys) if key.isprintable()]
 
 
 def _credentials(request: web.Request) -> list[tuple[str, str]]:
@@ -67,13 +80,16 @@ def _login_refused(given: list[tuple[str, str]]) -> ApiError:
     return ApiError(message, code="invalid_login", status=401)
 
 
-def _key_refused(given: list[tuple[str, str]], status: int) -> ApiError:
-    problem = "wrong" if any(scheme == "bearer" for scheme, _ in given) else "missing"
+def key_refused(request: web.Request) -> ApiError:
+    status = 403 if _PAGE_HEADER in request.headers else 401
+    problem = (
+        "wrong" if any(scheme == "bearer" for scheme, _ in _credentials(request)) else "missing"
+    )
     advice = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
     return ApiError(f"the API key is {problem}; {advice}", code="invalid_api_key", status=status)
 
 
-def _is_among(given: str, secrets: list[str]) -> bool:
+def is_among(given: str, secrets: list[str]) -> bool:
     """Compares with every secret, so that the time does not tell which one matched."""
     digest = _digest(given)
     return sum(hmac.compare_digest(digest, _digest(secret)) for secret in secrets) > 0

@@ -69,6 +69,12 @@ class ContextOverflow(ApiError):
         self.tokens, self.context = tokens, context
 
 
+class CannotResume(ApiError):
+    def __init__(self, cause: str) -> None:
+        message = f"the reply lost its master and cannot go on, because {cause}"
+        super().__init__(f"{message}; send the request again", code="cannot_resume", status=409)
+
+
 ErrorBody = Callable[[ApiError], dict[str, Any]]
 
 
@@ -119,7 +125,7 @@ def _headers(error: ApiError, cause: Exception) -> dict[str, str]:
         headers["Allow"] = cause.headers["Allow"]
     if error.status in (429, 503):
         headers["Retry-After"] = "2"
-    if error.code == "request_crashed_stage":
+    if error.code in ("request_crashed_stage", "request_crashed_master"):
         headers["X-Should-Retry"] = "false"  # OpenAI's and Anthropic's clients obey this.
     if error.status == 401:
         headers["WWW-Authenticate"] = _CHALLENGES.get(error.code or "", "Bearer")

@@ -94,6 +94,38 @@ ClusterKey = Annotated[
 ApiKey = Annotated[
     str | None, _key_option("CAKE_API_KEY", "The API key, which clients send as a bearer token.")
 ]
+UiAuth = Annotated[
+    str | None,
+    _key_option("CAKE_UI_AUTH", "A login that the web page requires.", "USER:PASSWORD"),
+]
+ApiKeyFilePath = Annotated[
+    Path | None,
+    _security(
+        "A file with one API key on each line. A change takes effect with the next request.",
+        envvar=API_KEY_FILE_VARIABLE,
+        callback=_check_key_file,
+        metavar="FILE",
+        readable=False,  # ApiKeyFile has the clearer error.
+    ),
+]
+CorsOrigins = Annotated[
+    list[str] | None,
+    _security(
+        "Let web pages of this origin, such as https://chat.example.com, call the API. "
+        "Repeat it for several, or give '*' for all.",
+        callback=_check_origins,
+        metavar="ORIGIN",
+    ),
+]
+BackendKey = Annotated[
+    str | None, _key_option("CAKE_BACKEND_KEY", "The API key of the masters behind a gateway.")
+]
+PeerKey = Annotated[
+    str | None, _key_option("CAKE_PEER_KEY", "The secret that a gateway's replicas share.")
+]
+WaitSeconds = Annotated[
+    float, _serving("How long a request may wait for its model to start.", min=0, max=10**6)
+]
 Model = Annotated[str, Option(help=MODEL_HELP)]
 Revision = Annotated[
     str | None, Option(help="The model's branch, tag or commit on the Hub. [default: main]")
@@ -196,20 +228,8 @@ class MasterOptions:
         int, _serving("How many requests may be queued. Further requests get HTTP 429.", min=1)
     ] = MAX_QUEUE
     api_key: ApiKey = field(default=None, repr=False)
-    ui_auth: Annotated[
-        str | None,
-        _key_option("CAKE_UI_AUTH", "A login that the web page requires.", "USER:PASSWORD"),
-    ] = field(default=None, repr=False)
-    api_key_file: Annotated[
-        Path | None,
-        _security(
-            "A file with one API key on each line. A change takes effect with the next request.",
-            envvar=API_KEY_FILE_VARIABLE,
-            callback=_check_key_file,
-            metavar="FILE",
-            readable=False,  # ApiKeyFile has the clearer error.
-        ),
-    ] = field(default=None, repr=False)
+    ui_auth: UiAuth = field(default=None, repr=False)
+    api_key_file: ApiKeyFilePath = field(default=None, repr=False)
     kv_cache_dtype: Annotated[
         str | None, _model("Store the KV cache as auto (in --dtype) or int8. [default: auto]")
     ] = None
@@ -233,15 +253,7 @@ class MasterOptions:
     strict: Annotated[
         bool, _serving("Refuse a request with a parameter that would be ignored.", "--strict")
     ] = False
-    cors_origin: Annotated[
-        list[str] | None,
-        _security(
-            "Let web pages of this origin, such as https://chat.example.com, call the API. "
-            "Repeat it for several, or give '*' for all.",
-            callback=_check_origins,
-            metavar="ORIGIN",
-        ),
-    ] = None
+    cors_origin: CorsOrigins = None
 
     def serving_config(
         self, checkpoint: Checkpoint, dtype: str | None, objective: str | None, min_stages: int

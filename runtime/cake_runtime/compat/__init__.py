@@ -83,7 +83,10 @@ RENAMES = Renames(
         "api.language": {"Language": "Tokenizer"},
         "api.outline": {"Outline": "OutputGrammar", "lark": "to_lark"},
         "api.reader": {"Reader": "OutputParser", "Part": "OutputPart", "Kind": "PartKind"},
-        "api.reply": {"Update": "ReplyUpdate"},
+        "api.reply": {
+            "Update": "api.generation.updates:ReplyUpdate",
+            "usage": "api.generation.updates:usage",
+        },
         "api.request": {
             "Parameters": "CommonParameters",
             "parse_chat": "compat.api:parse_chat",

@@ -3,6 +3,7 @@ tokens."""
 
 import asyncio
 import sys
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -46,6 +47,7 @@ class Engine:
         self.scheduler = scheduler
         self.context: int | None = None
         """The context of the latest route."""
+        self.first_ready_at: float | None = None
         self._failover_seconds = failover_seconds
         self._max_queue = max_queue
         self._wakeups: dict[Request, asyncio.Event] = {}
@@ -128,6 +130,7 @@ class Engine:
     ) -> None:
         """Starts on a new route with an empty KV cache. Open requests replay their tokens."""
         self._first_stage = first_stage
+        self.first_ready_at = self.first_ready_at or time.monotonic()
         self.scheduler.reset(blocks, depth, limits)
         if limits and limits.context < sys.maxsize:
             self.context = limits.context

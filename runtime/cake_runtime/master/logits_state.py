@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from cake_runtime.batch import LogitsParams, PromptScores, PromptScoring, TokenLogprobs
 
 _ALTERNATIVE = struct.Struct("<Id")
-_SCORE_BYTES = 256
+SCORE_BYTES = 256
 """The memory of the objects around one token's packed alternatives."""
 NOT_FINITE_ERROR = (
     "the model produced NaN or infinity; if it runs in float16, try bfloat16 or float32"
@@ -21,19 +21,25 @@ _OLDER_WORKER = "a worker is too old for {}; give the master and its workers the
 """An older worker drops the fields that it does not know, which shows only in the result."""
 
 
-class _PackedAlternatives(Sequence[tuple[int, float]]):
+class PackedAlternatives(Sequence[tuple[int, float]]):
     """A token's alternatives, in a tenth of the memory that a list of tuples takes."""
 
-    __slots__ = ("_packed",)
+    __slots__ = ("packed",)
 
-    def __init__(self, alternatives: Iterable[tuple[int, float]]) -> None:
-        self._packed = b"".join(_ALTERNATIVE.pack(*pair) for pair in alternatives)
+    def __init__(self, packed: bytes) -> None:
+        self.packed = packed
+
+    @classmethod
+    def of(cls, alternatives: Iterable[tuple[int, float]]) -> "PackedAlternatives":
+        if isinstance(alternatives, cls):
+            return alternatives
+        return cls(b"".join(_ALTERNATIVE.pack(*pair) for pair in alternatives))
 
     def __iter__(self) -> Iterator[tuple[int, float]]:
-        return _ALTERNATIVE.iter_unpack(self._packed)
+        return _ALTERNATIVE.iter_unpack(self.packed)
 
     def __len__(self) -> int:
-        return len(self._packed) // _ALTERNATIVE.size
+        return len(self.packed) // _ALTERNATIVE.size
 
     def __getitem__(self, index: Any) -> Any:
         return list(self)[index]
@@ -154,18 +160,22 @@ class LogitsState:
         """Records an accepted token. Returns an error if the reply cannot go on, and else ""."""
         if token in self._end_tokens and self._barred():
             return _OLDER_WORKER.format("min_tokens")
-        self._length += 1
         if self._settings.top_logprobs is not None:
             if score is None:
                 return "the last stage sent no log-probabilities"
             if error := self._keep(score, self.scores):
                 return error
+        self.replay(token)
+        return self._grammar.advance(token) if self._grammar else ""
+
+    def replay(self, token: int) -> None:
+        """Counts a token of the reply for the penalties and `min_tokens`, and for nothing else."""
+        self._length += 1
         if isinstance(self._seen, deque):
             self._seen.append(token)
         elif self._seen:
             self._seen.add(token)
         self._counted.count(token)
-        return self._grammar.advance(token) if self._grammar else ""
 
     def _barred(self) -> list[int]:
         """The end tokens, while the reply is too short and its grammar allows another token."""
@@ -175,9 +185,9 @@ class LogitsState:
         return [] if mask and not _allows_other_than(mask, self._end_tokens) else self._end_tokens
 
     def _keep(self, score: TokenLogprobs, scores: list[TokenLogprobs]) -> str:
-        if error := self._charge(_SCORE_BYTES + len(score.top) * _ALTERNATIVE.size):
+        if error := self._charge(SCORE_BYTES + len(score.top) * _ALTERNATIVE.size):
             return error
-        scores.append(TokenLogprobs(score.logprob, _PackedAlternatives(score.top)))
+        scores.append(TokenLogprobs(score.logprob, PackedAlternatives.of(score.top)))
         return ""
 
 

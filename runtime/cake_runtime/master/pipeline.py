@@ -77,6 +77,16 @@ class Pipeline:
         """How many routes have been ready so far, however briefly."""
         return self._earlier_ready_routes + self._present.route.was_ready
 
+    def fingerprint(self) -> dict[str, str]:
+        """What decides the logits that follow a sequence of tokens."""
+        workload = (self._present.route.layout or self.serving_config).workload
+        return {
+            "weights": self._weight_server.identity.fingerprint if self._weight_server else "",
+            "dtype": workload.dtype,
+            "quantization": workload.quantization,
+            "KV cache dtype": workload.kv_cache_dtype,
+        }
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             self._tasks.create_task(self._topology.watch(self.status))

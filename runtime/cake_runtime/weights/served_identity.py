@@ -1,6 +1,8 @@
 """The identity of the weights that a master serves, which it sends with every assignment."""
 
 import asyncio
+import hashlib
+import json
 import threading
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -34,6 +36,9 @@ class ServedIdentity:
         self.digests: Identity = model_digests(checkpoint)
         if not checkpoint.revision:
             self.digests |= self._sample(self._parts, lambda *_: None)
+        known = json.dumps([checkpoint.revision, self.digests], sort_keys=True)
+        self.fingerprint = hashlib.sha256(known.encode()).hexdigest()[:16]
+        """Equal for masters of the same commit and variant, or of copies of the same folder."""
 
     def learn(self, loaded: Mapping[str, str]) -> None:
         """Holds later workers to the parts that a worker has loaded, if they are not known yet."""

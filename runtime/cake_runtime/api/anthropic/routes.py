@@ -3,11 +3,8 @@
 from aiohttp import web
 
 from cake_runtime.api.anthropic.request import translate
-from cake_runtime.api.anthropic.writer import error_body
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.service import GenerationService
-
-ERROR_BODIES = {"/v1/messages": error_body}
 
 
 def routes(service: GenerationService) -> list[web.RouteDef]:

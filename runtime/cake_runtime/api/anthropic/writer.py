@@ -7,7 +7,7 @@ from cake_runtime.api.generation.adapter import Generation, ResponseWriter
 from cake_runtime.api.generation.content import json_text
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.output_blocks import BlockEvent, BlockSplitter, OutputBlock
-from cake_runtime.api.generation.reply import ReplyUpdate
+from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.api.sse import typed_event
 
 _ERROR_TYPES = {
@@ -27,6 +27,9 @@ def error_body(error: ApiError) -> Json:
         message = f"prompt is too long: {error.tokens} tokens > {error.context} maximum; {message}"
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+ERROR_BODIES = {"/v1/messages": error_body}
 
 
 class MessageWriter(ResponseWriter):

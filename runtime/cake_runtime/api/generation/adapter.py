@@ -10,18 +10,19 @@ from typing import Any
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.logprobs import TokenBytes
-from cake_runtime.api.generation.reply import Reply, ReplyUpdate, usage
 from cake_runtime.api.generation.request import ChatRequest, CompletionRequest
+from cake_runtime.api.generation.resume import Resume
+from cake_runtime.api.generation.updates import ReplyState, ReplyUpdate, usage
 from cake_runtime.api.sse import EVENT_STREAM
 
 
 @dataclass(frozen=True)
 class Generation:
-    """A request that is ready for the engine, with one reply for each choice."""
+    """A request that has been accepted, with one reply for each choice."""
 
     params: ChatRequest | CompletionRequest
     model: str
-    replies: Sequence[Reply]
+    replies: Sequence[ReplyState]
     token_bytes: TokenBytes | None = None
     """Set if the request asked for log-probabilities."""
     prompt_texts: Sequence[str] = ()
@@ -38,6 +39,10 @@ class ResponseWriter(ABC):
 
     content_type = EVENT_STREAM
     id: str
+
+    def start(self) -> bytes:
+        """The frames that open a stream, before any update."""
+        return b""
 
     @abstractmethod
     def push(self, update: ReplyUpdate) -> bytes:
@@ -67,6 +72,7 @@ class Translation:
     ignored: Sequence[str] = ()
     names: Mapping[str, str] = field(default_factory=dict)
     """The protocol's names for fields of `params`. "" marks a hint that the client did not send."""
+    resume: Resume = field(default_factory=Resume)
 
 
 Translate = Callable[[Json], Translation]

@@ -12,9 +12,10 @@ from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_sp
 
 from cake_planner.errors import CakeError
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.generation.reply import Reply, usage
+from cake_runtime.api.generation.reply import Reply
 from cake_runtime.api.generation.request import CommonParameters
 from cake_runtime.api.generation.transcript import Decode, transcript
+from cake_runtime.api.generation.updates import usage
 from cake_runtime.telemetry.master import RequestMetrics
 from cake_runtime.telemetry.propagation import W3C
 from cake_runtime.telemetry.request_tracer import RequestTracer
@@ -121,7 +122,8 @@ class HttpSpan:
             metrics.first_token.record(
                 request_tracer.first_token_at - self._arrived_at, *labels_and_context
             )
-            if later_tokens := len(reply.request.tokens) - reply.prompt_tokens - 1:
+            given = reply.prompt_tokens + reply.replayed_tokens
+            if later_tokens := len(reply.request.tokens) - given - 1:
                 seconds = request_tracer.last_token_at - request_tracer.first_token_at
                 metrics.per_token.record(seconds / later_tokens, *labels_and_context)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from cake_runtime.api.bodies import parse_object
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.text.parsers.output_parser import OutputPart
+from cake_runtime.api.text.parsers.parts import OutputPart
 
 BlockKind = Literal["reasoning", "text", "call"]
 

@@ -1,10 +1,11 @@
 """Turns the tokens of one reply into text updates, for streaming and non-streaming responses."""
 
 import asyncio
-import math
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, NamedTuple
 
+from cake_runtime.api.errors import CannotResume
+from cake_runtime.api.generation.resume import ChoiceProgress
+from cake_runtime.api.generation.updates import UNSCORED, ReplyUpdate, ResumableUpdate
 from cake_runtime.api.text.detokenizer import Detokenizer, StopStringFilter
 from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.parsers.output_parser import OutputParser, OutputPart
@@ -12,16 +13,6 @@ from cake_runtime.batch import TokenLogprobs
 from cake_runtime.master.scheduler import Request
 
 _SLICE_TOKENS = 64
-UNSCORED = TokenLogprobs(math.nan, ())
-"""The score of a prompt's first token, which nothing predicts."""
-
-
-class ReplyUpdate(NamedTuple):
-    choice: int
-    parts: list[OutputPart]
-    scores: list[tuple[int, TokenLogprobs]]
-    finish_reason: str | None = None
-    """Set only on the last update, which carries nothing else."""
 
 
 class Reply:
@@ -53,17 +44,47 @@ class Reply:
         self._held_logprobs: list[tuple[int, TokenLogprobs]] = []
         """Logprobs are held back with their text, so that a stop string's are never sent."""
         self._has_tool_call = False
+        self.replayed_tokens = 0
+        """How many of the reply's tokens another master generated."""
+        self._output_tokens = self._reported_tokens = 0
+        """The reply's length when text last reached the parser, and at the last resumable update.
+        Tokens beyond the first have left no trace, not even a logprob."""
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.request.cached_tokens or 0
 
     @property
     def stop_string(self) -> str | None:
         return self._stop_filter.matched
+
+    async def replay(self, tokens: Sequence[int], progress: ChoiceProgress) -> None:
+        """Takes the tokens whose output the client already has, before the engine gets the request.
+
+        The grammar has replayed them itself.
+        """
+        request, update = self.request, ReplyUpdate(self.choice, [], [])
+        for count, token in enumerate(tokens, 1):
+            if token in request.end_tokens:
+                raise CannotResume("it has already ended")
+            request.tokens.append(token)
+            if request.logits_state:
+                request.logits_state.replay(token)
+            self._push(token, update)
+            if not count % _SLICE_TOKENS:
+                await asyncio.sleep(0)
+        characters = sum(len(part.text) for part in update.parts)
+        if self._stop_filter.stopped or characters != progress.characters:
+            raise CannotResume("the new master reads its tokens differently")
+        self.replayed_tokens = self._output_tokens = self._reported_tokens = len(tokens)
 
     async def updates(
         self, arrivals: AsyncIterator[list[int]], cancel: Callable[[Request], None]
     ) -> AsyncIterator[ReplyUpdate]:
         """The first update comes with the first token, even if its text is held back."""
         async for tokens in _in_slices(arrivals):
-            update, first = ReplyUpdate(self.choice, [], []), not self.reply_tokens
+            update = ResumableUpdate(self.choice, [], [])
+            first = self.reply_tokens == self.replayed_tokens
             if first and self._scores_prompt:
                 async for prompt_update in self._prompt_updates():
                     yield prompt_update
@@ -72,7 +93,7 @@ class Reply:
             for token in tokens:
                 self._push(token, update)
             if first or update.parts or update.scores:
-                yield update
+                yield self._reported(update)
             if self._stop_filter.stopped:
                 cancel(self.request)
                 break
@@ -84,6 +105,16 @@ class Reply:
             yield rest
         self.finish = self._finish_reason()
         yield ReplyUpdate(self.choice, [], [], self.finish)
+
+    def _reported(self, update: ResumableUpdate) -> ReplyUpdate:
+        start, end = (self.prompt_tokens + n for n in (self._reported_tokens, self._output_tokens))
+        if self._stop_filter.stopped or end >= self.request.limit:
+            return ReplyUpdate(*update)  # There is nothing left to resume.
+        update.new_tokens, self._reported_tokens = (
+            self.request.tokens[start:end],
+            self._output_tokens,
+        )
+        return update
 
     def _finish_reason(self) -> str | None:
         if self._empty:
@@ -108,7 +139,8 @@ class Reply:
         if token in self.request.end_tokens:
             return
         if self._logprobs:
-            self._held_logprobs.append((token, self._logprobs[self.reply_tokens - 1]))
+            score = self._logprobs[self.reply_tokens - self.replayed_tokens - 1]
+            self._held_logprobs.append((token, score))
         if piece := self._filtered(self._detokenizer.push(token)):
             self._add(piece, update)
 
@@ -116,6 +148,7 @@ class Reply:
         return self._stop_filter.push(piece) if self.reply_tokens > self._min_tokens else piece
 
     def _add(self, piece: str, update: ReplyUpdate) -> None:
+        self._output_tokens = self.reply_tokens
         if self._held_logprobs:
             update.scores.extend(self._held_logprobs)
             self._held_logprobs.clear()
@@ -137,18 +170,3 @@ async def _in_slices(arrivals: AsyncIterator[list[int]]) -> AsyncIterator[list[i
             if start:
                 await asyncio.sleep(0)
             yield tokens[start : start + _SLICE_TOKENS]
-
-
-def usage(replies: Sequence[Reply], per_prompt: int) -> dict[str, Any]:
-    """The `usage` object of a response. A prompt counts once, however many choices it has."""
-    first_choices = replies[::per_prompt]
-    prompt = sum(reply.prompt_tokens for reply in first_choices)
-    completion = sum(reply.reply_tokens for reply in replies)
-    cached = sum(reply.request.cached_tokens or 0 for reply in first_choices)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-        "completion_tokens_details": {"reasoning_tokens": sum(r.reasoning_tokens for r in replies)},
-    }

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from cake_runtime.api.generation.chat_prompt import prepare_chat
 from cake_runtime.api.generation.logprobs_budget import LogprobsBudget
 from cake_runtime.api.generation.reply import Reply
 from cake_runtime.api.generation.request import ChatRequest, CompletionRequest
+from cake_runtime.api.generation.resume import ChoiceProgress, Resume
 from cake_runtime.api.generation.sampling import for_choice, logits_settings_of, sampling_of
 from cake_runtime.api.text.detokenizer import Detokenizer
 from cake_runtime.api.text.grammars.grammar import LEAST_GRAMMAR_BYTES, GrammarBudget
@@ -29,6 +31,14 @@ class Prompts(NamedTuple):
     texts: Sequence[str] = ()
     continued: bool = True
     """Whether the reply goes on from the prompt's text, which decides its first space."""
+
+
+class _Choice(NamedTuple):
+    number: int
+    prompt: list[int]
+    limit: int
+    progress: ChoiceProgress
+    replayed: list[int]
 
 
 def tokenize(
@@ -55,20 +65,36 @@ class ReplyBuilder:
         self._logprobs_budget = LogprobsBudget()
 
     async def build(
-        self, params: ChatRequest | CompletionRequest, prompts: Prompts, context: int
-    ) -> Generation:
-        tokenizer, replies = self._tokenizer, []
-        settings = logits_settings_of(params, tokenizer)
-        sampling = sampling_of(params, tokenizer.defaults)
+        self,
+        params: ChatRequest | CompletionRequest,
+        prompts: Prompts,
+        context: int,
+        resume: Resume,
+    ) -> tuple[Generation, list[Reply]]:
+        """Builds the reply of every choice that has not finished at another master."""
+        tokenizer, replies = self._tokenizer, list[Reply]()
+        common = logits_settings_of(params, tokenizer)
+        sampling = sampling_of(params, tokenizer.defaults, resume.seed)
         charge, group = self._logprobs_budget.open_account(), object()
-        grammars = await self._grammars(prompts.output_grammar, len(prompts.tokens) * params.n)
-        for index, grammar in enumerate(grammars):
-            if index:  # Each choice copies its prompt, which can take milliseconds.
+        choices = []
+        for index, progress in enumerate(resume.progress(len(prompts.tokens) * params.n)):
+            if not progress.finished:
+                prompt = prompts.tokens[index // params.n]
+                limit = min(len(prompt) + max(params.token_limit, 1), context)
+                replayed = progress.token_ids(limit - len(prompt), tokenizer.vocab_size)
+                choices.append(_Choice(index, prompt, limit, progress, replayed))
+                if replayed:
+                    await asyncio.sleep(0)
+        grammars = await self._grammars(prompts.output_grammar, [c.replayed for c in choices])
+        for choice, grammar in zip(choices, grammars, strict=True):
+            if replies:  # Each choice copies its prompt, which can take milliseconds.
                 await asyncio.sleep(0)
-            prompt = prompts.tokens[index // params.n]
+            index, prompt = choice.number, choice.prompt
+            has_prompt_scores = choice.progress.begun or choice.replayed
+            settings = replace(common, prompt_logprobs=False) if has_prompt_scores else common
             request = Request(
                 list(prompt),
-                min(len(prompt) + max(params.token_limit, 1), context),
+                choice.limit,
                 sampling
                 and for_choice(sampling, index if params.seed is None else index % params.n),
                 settings.end_tokens,
@@ -89,19 +115,21 @@ class ReplyBuilder:
                 settings.prompt_logprobs,
                 empty=not params.token_limit,
             )
+            await reply.replay(choice.replayed, choice.progress)
             replies.append(reply)
         token_bytes = None
-        if settings.top_logprobs is not None:
+        if common.top_logprobs is not None:
             token_bytes = (await tokenizer.grammars.token_bytes()).__getitem__
-        return Generation(params, self._model, replies, token_bytes, prompts.texts)
+        return Generation(params, self._model, replies, token_bytes, prompts.texts), replies
 
     async def _grammars(
-        self, output_grammar: OutputGrammar, count: int
+        self, output_grammar: OutputGrammar, replayed: list[list[int]]
     ) -> Sequence[RemoteMatcher | None]:
+        count = len(replayed)
         if not output_grammar.constrained:
             return [None] * count
         # Reserving the minimum first rejects a burst before anything is compiled.
         self._grammar_budget.reserve(count * LEAST_GRAMMAR_BYTES)
-        matchers, size = await self._tokenizer.grammars.compile(output_grammar, count)
+        matchers, size = await self._tokenizer.grammars.compile(output_grammar, count, replayed)
         self._grammar_budget.reserve(max(size - LEAST_GRAMMAR_BYTES, 0))  # The choices share it.
         return matchers

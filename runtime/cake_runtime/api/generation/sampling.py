@@ -15,10 +15,12 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 """The step between the seeds of a request's choices, large so that nearby seeds never overlap."""
 
 
-def sampling_of(params: CommonParameters, defaults: GenerationConfig) -> SamplingParams | None:
+def sampling_of(
+    params: CommonParameters, defaults: GenerationConfig, seed: int | None = None
+) -> SamplingParams | None:
     """Takes each value from the request, then the generation config, then the neutral default.
 
-    Returns None for greedy decoding.
+    Returns None for greedy decoding. `seed` is for a request that has none.
     """
 
     def value(name: str, neutral: float) -> Any:
@@ -27,12 +29,13 @@ def sampling_of(params: CommonParameters, defaults: GenerationConfig) -> Samplin
 
     if not value("temperature", 1.0):
         return None
+    seeds = params.seed, seed, secrets.randbits(63)
     return SamplingParams(
         temperature=value("temperature", 1.0),
         top_p=value("top_p", 1.0),
         top_k=max(value("top_k", 0), 0),
         min_p=value("min_p", 0.0),
-        seed=secrets.randbits(63) if params.seed is None else params.seed % 2**63,
+        seed=next(given for given in seeds if given is not None) % 2**63,
     )
 
 

@@ -1,8 +1,9 @@
 """Serves a request of any protocol: admits it, submits it to the engine, and sends the response."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
@@ -14,19 +15,22 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from cake_planner.errors import CakeError
+from cake_runtime.activity import Activity
 from cake_runtime.api.bodies import BodyReader, parse_object
 from cake_runtime.api.errors import ApiError, ContextOverflow
-from cake_runtime.api.generation.adapter import Generation, ResponseWriter, Translate, Translation
+from cake_runtime.api.generation.adapter import ResponseWriter, Translate, Translation
 from cake_runtime.api.generation.chat_prompt import unused_settings
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.generation.http_span import HttpSpan
 from cake_runtime.api.generation.ignored import IgnoredParameters
 from cake_runtime.api.generation.leniency import Json
-from cake_runtime.api.generation.reply import ReplyUpdate
+from cake_runtime.api.generation.reply import Reply
 from cake_runtime.api.generation.reply_builder import Prompts, ReplyBuilder, tokenize
-from cake_runtime.api.generation.request import ChatRequest
+from cake_runtime.api.generation.request import ChatRequest, CommonParameters
+from cake_runtime.api.generation.respond import respond
+from cake_runtime.api.generation.resume import Fingerprint
 from cake_runtime.api.json_stream import send_json
-from cake_runtime.api.sse import merged, send_stream
+from cake_runtime.api.sse import merged
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.pipeline import Pipeline
@@ -62,6 +66,7 @@ class GenerationService:
         self.started = int(time.time())
         metrics = RequestMetrics(telemetry.meter)
         self._http_span = partial(HttpSpan, telemetry, metrics, self.model, tokenizer.decode)
+        self.activity = Activity()
         self._bodies = BodyReader()
         self._replies = ReplyBuilder(engine, tokenizer, self.model)
         self._ignored = IgnoredParameters(strict)
@@ -73,11 +78,21 @@ class GenerationService:
     def context(self) -> int:
         return self._engine.context or self._first_context
 
+    def fingerprint(self) -> Fingerprint:
+        return self.pipeline.fingerprint() | {"tokenizer": self.tokenizer.digest}
+
+    def idle_seconds(self) -> float:
+        """The time since the last request ended, or since the model was first ready."""
+        ready_at, idle = self._engine.first_ready_at, self.activity.idle_seconds()
+        return (
+            min(time.monotonic() - ready_at, math.inf if idle is None else idle) if ready_at else 0
+        )
+
     def generating(self, translate: Translate, operation: str = "chat") -> Handler:
         """The handler of a route that runs the model."""
 
         async def handler(http: web.Request) -> web.StreamResponse:
-            with self._http_span(operation, http.headers) as http_span:
+            with self.activity.request(), self._http_span(operation, http.headers) as http_span:
                 if not (self.pipeline.ready or self.pipeline.status().recovering):
                     raise self._not_ready()
                 async with self._admitted(http) as body:
@@ -85,12 +100,13 @@ class GenerationService:
                         body, lambda given: self._tokenize(translate(given), self.context)
                     )
                     headers = self._ignored.report(translation.ignored)
-                    generation = await self._replies.build(
-                        translation.params, prompts, self.context
+                    params, resume = translation.params, translation.resume
+                    generation, replies = await self._replies.build(
+                        params, prompts, self.context, resume
                     )
-                await self._until_ready(len(generation.replies))
+                await self._until_ready(len(replies))
                 writer = translation.writer(generation)
-                return await self._respond(http, generation, writer, headers, http_span)
+                return await self._respond(http, params, replies, writer, headers, http_span)
 
         return handler
 
@@ -99,8 +115,9 @@ class GenerationService:
 
         async def handler(http: web.Request) -> web.StreamResponse:
             ignored: list[str] = []
-            async with self._admitted(http) as body:
-                result = await self._off_loop(body, lambda given: answer(given, ignored))
+            with self.activity.request():
+                async with self._admitted(http) as body:
+                    result = await self._off_loop(body, lambda given: answer(given, ignored))
             return await send_json(http, result, self._ignored.report(ignored))
 
         return handler
@@ -158,36 +175,18 @@ class GenerationService:
     async def _respond(
         self,
         http: web.Request,
-        generation: Generation,
+        params: CommonParameters,
+        replies: Sequence[Reply],
         writer: ResponseWriter,
         headers: Mapping[str, str],
         http_span: HttpSpan,
     ) -> web.StreamResponse:
         engine = self._engine
-        request_tracers = http_span.follow(writer.id, generation.params, generation.replies)
+        request_tracers = http_span.follow(writer.id, params, replies)
         with ExitStack() as stack:
             sources = []
-            for reply, request_tracer in zip(generation.replies, request_tracers, strict=True):
+            for reply, request_tracer in zip(replies, request_tracers, strict=True):
                 arrivals = stack.enter_context(engine.generate(reply.request, request_tracer))
                 sources.append(reply.updates(arrivals, engine.cancel))
             updates = stack.enter_context(merged(sources))
-            if generation.params.stream:
-                headers = {"Content-Type": writer.content_type, **headers}
-                return await send_stream(http, _frames(writer, updates), headers, writer.keep_alive)
-            async for update in updates:
-                writer.push(update)
-        writer.finish()
-        return await send_json(http, writer.whole(), headers)
-
-
-async def _frames(
-    writer: ResponseWriter, updates: AsyncIterator[ReplyUpdate]
-) -> AsyncIterator[bytes]:
-    try:
-        async for update in updates:
-            if frames := writer.push(update):
-                yield frames
-    except CakeError as error:
-        yield writer.fail(ApiError.of(error))
-    else:
-        yield writer.finish()
+            return await respond(http, writer, updates, headers, params.stream)

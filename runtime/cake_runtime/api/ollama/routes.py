@@ -12,11 +12,8 @@ from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.service import GenerationService
 from cake_runtime.api.json_stream import send_json
 from cake_runtime.api.ollama.request import translate_chat, translate_generate
-from cake_runtime.api.ollama.writer import error_body
+from cake_runtime.api.ollama.writer import API_VERSION
 
-ERROR_BODIES = {"/api/v1/": ApiError.body, "/api/": error_body}
-API_VERSION = "0.14.0"
-"""Clients choose features by Ollama's version. This one has Responses and Messages too."""
 _INFILL_MARK = "{# .Suffix #}"
 """Continue sends a suffix only if the template names Ollama's variable for it."""
 

@@ -18,13 +18,18 @@ from cake_runtime.api.generation.output_blocks import (
     BlockSplitter,
     OutputBlock,
 )
-from cake_runtime.api.generation.reply import ReplyUpdate
+from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.api.ollama.context import pack_context
 from cake_runtime.batch import TokenLogprobs
 
 
 def error_body(error: ApiError) -> Json:
     return {"error": str(error)}
+
+
+ERROR_BODIES = {"/api/v1/": ApiError.body, "/api/": error_body}
+API_VERSION = "0.14.0"
+"""Clients choose features by Ollama's version. This one has Responses and Messages too."""
 
 
 class _Writer(ResponseWriter):

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.logprobs import TokenBytes, logprobs_entry, token_text
 from cake_runtime.api.generation.output_blocks import joined
-from cake_runtime.api.generation.reply import UNSCORED, ReplyUpdate
-from cake_runtime.api.text.parsers.output_parser import OutputPart
+from cake_runtime.api.generation.updates import UNSCORED, ReplyUpdate
+from cake_runtime.api.text.parsers.parts import OutputPart
 
 Collect = Callable[[Iterator[Any]], Iterable[Any]]
 """Builds the arrays of logprobs: `list` does it at once, and `iter` leaves it to the encoder."""

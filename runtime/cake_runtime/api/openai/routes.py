@@ -1,31 +1,20 @@
 """The routes of OpenAI's chat and text completions, and its list of models."""
 
-from datetime import UTC, datetime
-
 from aiohttp import web
 
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.service import GenerationService
+from cake_runtime.api.openai.models import model_card, model_list
 from cake_runtime.api.openai.request import translate_chat, translate_completion
 
 
 def routes(service: GenerationService) -> list[web.RouteDef]:
     def described(http: web.Request) -> Json:
-        model = {
-            "id": service.model,
-            "object": "model",
-            "created": service.started,
-            "owned_by": "cake",
-            "max_model_len": service.pipeline.status().context,
-        }
-        if "anthropic-version" not in http.headers:
-            return model
-        # Anthropic's clients ask at the same path.
-        created = datetime.fromtimestamp(service.started, UTC).isoformat()
-        return model | {"type": "model", "display_name": service.model, "created_at": created}
+        context = service.pipeline.status().context
+        return model_card(service.model, service.started, context, http.headers)
 
     async def models(http: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [described(http)], "has_more": False})
+        return web.json_response(model_list([described(http)]))
 
     async def one_model(http: web.Request) -> web.Response:
         return web.json_response(described(http))  # As in a chat request, any name is accepted.

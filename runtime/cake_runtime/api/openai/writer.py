@@ -7,8 +7,8 @@ import msgspec
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Generation, ResponseWriter
 from cake_runtime.api.generation.leniency import Json
-from cake_runtime.api.generation.reply import ReplyUpdate
 from cake_runtime.api.generation.request import CompletionRequest, StreamOptions
+from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.api.openai.choices import ChatChoice, Choice, TextChoice
 from cake_runtime.api.sse import COMMENT, data_event
 

@@ -17,13 +17,14 @@ from cake_runtime.api.generation.request import (
     SamplingParameters,
 )
 from cake_runtime.api.responses.items import Item, to_messages
-from cake_runtime.api.responses.store import ResponseStore
+from cake_runtime.api.responses.store import ResponseStore, key_of
 from cake_runtime.api.responses.tools import Tool, ToolChoice, ToolTable
 from cake_runtime.api.responses.writer import ResponsesWriter
 
 MAX_ITEMS = 4 * MAX_MESSAGES
 
 _LOGPROBS = "message.output_text.logprobs"
+_REFERENCES = ("item_reference", None, "")
 _LENIENCY = Leniency(
     aliases={"max_tokens": "max_output_tokens", "repeat_penalty": "repetition_penalty"},
     harmless={
@@ -136,6 +137,24 @@ def translate(store: ResponseStore, given: Json) -> Translation:
         keep=partial(store.put, inputs=inputs) if request.store else None,
     )
     return Translation(convert(fields, ChatRequest, _NAMES), writer, ignored, _NAMES)
+
+
+def stored_keys(given: Json) -> list[str]:
+    """The keys in the store that a request may refer to. The request need not be valid."""
+    items = given.get("input")
+    ids = [("conversation", given.get("previous_response_id"))]
+    for item in items[:MAX_ITEMS] if isinstance(items, list) else ():
+        if isinstance(item, dict) and (item.get("type") or item.get("role")) in _REFERENCES:
+            ids.append(("item", item.get("id")))
+    return [key_of(kind, stored) for kind, stored in ids if stored and isinstance(stored, str)]
+
+
+def with_stored_items(store: ResponseStore, given: Json) -> Json:
+    """The request, for a server that does not have this store."""
+    if not stored_keys(given):
+        return given
+    items = _conversation(_LENIENCY.read(given, _Request, []), store)
+    return given | {"input": items, "previous_response_id": None}
 
 
 def _conversation(request: _Request, store: ResponseStore) -> list[Item]:

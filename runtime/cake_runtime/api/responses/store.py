@@ -1,41 +1,31 @@
 """Keeps recent responses in memory, for `previous_response_id` and `item_reference`."""
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-from cachetools import LRUCache
 
+from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json
 
-MAX_STORED_BYTES = 128 << 20
-_ENTRY_BYTES = 512
-"""The memory of an entry's key and bookkeeping."""
+
+def key_of(kind: str, stored_id: str) -> str:
+    return f"{kind}/{stored_id}"
 
 
 class ResponseStore:
-    """Requests are read on threads, so it has a lock. What was used least recently goes first."""
-
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: LRUCache[tuple[str, str], bytes] = LRUCache(
-            MAX_STORED_BYTES, getsizeof=lambda data: len(data) + _ENTRY_BYTES
-        )
+        self._cache = ByteCache()
 
     def put(self, response: Json, inputs: Sequence[Any]) -> None:
         """Each response has its own copy of the whole conversation, so it outlives earlier ones."""
         values = {
-            **{("item", item["id"]): item for item in response["output"]},
-            ("conversation", response["id"]): [*inputs, *response["output"]],
-            ("response", response["id"]): response,
+            **{key_of("item", item["id"]): item for item in response["output"]},
+            key_of("conversation", response["id"]): [*inputs, *response["output"]],
+            key_of("response", response["id"]): response,
         }
-        encoded = {key: msgspec.json.encode(value) for key, value in values.items()}
-        with self._lock:
-            for key, data in encoded.items():
-                if self._entries.getsizeof(data) <= self._entries.maxsize:
-                    self._entries[key] = data
+        self._write({key: msgspec.json.encode(value) for key, value in values.items()})
 
     def response(self, response_id: str) -> bytes:
         return self._get("response", response_id, "response_id", 404)
@@ -48,17 +38,23 @@ class ResponseStore:
         return self._get("item", item_id, "input", 400)
 
     def delete(self, response_id: str) -> None:
-        output = msgspec.json.decode(self.response(response_id))["output"]
-        keys = [("response", response_id), ("conversation", response_id)]
-        with self._lock:
-            for key in [*keys, *(("item", item["id"]) for item in output)]:
-                self._entries.pop(key, None)
+        self._cache.remove(self._keys_of(response_id))
 
-    def _get(self, kind: str, key: str, param: str, status: int) -> bytes:
-        with self._lock:
-            if data := self._entries.get((kind, key)):
-                return data
+    def _keys_of(self, response_id: str) -> list[str]:
+        output = msgspec.json.decode(self.response(response_id))["output"]
+        keys = [key_of("response", response_id), key_of("conversation", response_id)]
+        return [*keys, *(key_of("item", item["id"]) for item in output)]
+
+    def _get(self, kind: str, stored_id: str, param: str, status: int) -> bytes:
+        if data := self._read(key_of(kind, stored_id)):
+            return data
         raise _missing("item" if kind == "item" else "response", param, status)
+
+    def _read(self, key: str) -> bytes | None:
+        return self._cache.read(key)
+
+    def _write(self, entries: Mapping[str, bytes]) -> None:
+        self._cache.write(entries)
 
 
 def _missing(kind: str, param: str, status: int) -> ApiError:

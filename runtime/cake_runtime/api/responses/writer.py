@@ -12,7 +12,7 @@ from cake_runtime.api.generation.adapter import Generation, ResponseWriter
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.logprobs import TextLogprobs
 from cake_runtime.api.generation.output_blocks import BlockEvent, BlockSplitter, OutputBlock
-from cake_runtime.api.generation.reply import ReplyUpdate
+from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.api.responses.tools import CUSTOM_INPUT, ToolTable
 from cake_runtime.api.sse import typed_event
 

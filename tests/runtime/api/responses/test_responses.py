@@ -6,9 +6,9 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from cake_runtime.api import sse
+from cake_runtime.api import byte_cache, sse
 from cake_runtime.api.generation.adapter import Generation
-from cake_runtime.api.generation.reply import ReplyUpdate
+from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.api.responses import store
 from cake_runtime.api.responses.request import translate
 from cake_runtime.api.text.dialects import THINK
@@ -212,7 +212,7 @@ async def test_instructions_do_not_carry_over_and_a_response_can_be_read_and_del
 
 
 async def test_the_store_is_bounded_and_keeps_nothing_without_store(rig, monkeypatch):
-    monkeypatch.setattr(store, "MAX_STORED_BYTES", 20_000)
+    monkeypatch.setattr(byte_cache, "MAX_STORED_BYTES", 20_000)
     await AgentModel.serve(rig, monkeypatch)
     responses = [await create(rig, input="x" * 1000) for _ in range(10)]
     await create(rig, input="Hi", previous_response_id=responses[-1].id)

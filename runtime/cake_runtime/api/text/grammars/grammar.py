@@ -7,7 +7,7 @@ from contextlib import suppress
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from cake_planner.errors import CakeError
-from cake_runtime.api.errors import ApiError
+from cake_runtime.api.errors import ApiError, CannotResume
 from cake_runtime.api.text.grammars.output_grammar import OutputGrammar, to_lark
 from cake_runtime.api.text.tools import ToolDefinition
 
@@ -55,6 +55,14 @@ class GrammarMatcher:
 
     def fork(self) -> "GrammarMatcher":
         return GrammarMatcher(self._matcher.deep_copy(), len(self.mask), self.grammar_bytes)
+
+    def replay(self, tokens: list[int]) -> bytes:
+        """Consumes the tokens of a resumed reply, and returns the next mask."""
+        if self._matcher.consume_tokens(tokens):
+            self.mask = self._matcher.compute_bitmask()[: len(self.mask)]
+        if self._matcher.is_error():
+            raise CannotResume("its tokens do not follow the schema")
+        return self.mask
 
     def advance(self, token: int) -> str:
         """Consumes a token and updates the mask. Returns an error message, or an empty string."""

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -104,27 +104,31 @@ class GrammarClient:
         return self._tokens
 
     async def compile(
-        self, output_grammar: OutputGrammar, choices: int
+        self, output_grammar: OutputGrammar, choices: int, replayed: Sequence[list[int]] = ()
     ) -> tuple[list[RemoteMatcher], int]:
         """Returns a matcher for each choice, and the size of the grammar's text.
 
         The grammar's process lives until the current task ends. Each request runs in its own task.
         """
         param = "tools" if output_grammar.tool_config else "response_format"
+        begun = {choice: tokens for choice, tokens in enumerate(replayed) if tokens}
         try:
-            answer, reader, writer = await self._open(Compile(output_grammar, choices), param)
+            answer, reader, writer = await self._open(
+                Compile(output_grammar, choices, begun), param
+            )
         except ApiError as error:
             if error.status != 400 or not output_grammar.uses_hints:
                 raise
             # A schema that is only a hint may have ended the process, or taken too long.
             bare = output_grammar.with_tools(ToolDefinition.unconstrained)
-            answer, reader, writer = await self._open(Compile(bare, choices), param)
+            answer, reader, writer = await self._open(Compile(bare, choices, begun), param)
         assert isinstance(answer, Compiled)
 
         def sender(choice: int) -> Callable[[int], None]:
             return lambda token: writer.write(frame(Advance(choice, token)))
 
-        matchers = [RemoteMatcher(answer.mask, sender(choice)) for choice in range(choices)]
+        masks = (answer.resumed_masks.get(choice, answer.mask) for choice in range(choices))
+        matchers = [RemoteMatcher(mask, sender(choice)) for choice, mask in enumerate(masks)]
         receiving = asyncio.create_task(_receive_masks(reader, matchers))
         _after_current_task(receiving.cancel)
         for matcher in matchers:

@@ -34,12 +34,15 @@ class TokenList(msgspec.Struct, tag=True):
 class Compile(msgspec.Struct, tag=True):
     output_grammar: OutputGrammar
     choices: int
+    replayed: dict[int, list[int]] = {}
+    """By choice, the tokens that a resumed reply already has."""
 
 
 class Compiled(msgspec.Struct, tag=True):
     mask: bytes
-    """The mask of every choice's first token."""
+    """The mask of a reply's first token."""
     grammar_bytes: int
+    resumed_masks: dict[int, bytes] = {}
 
 
 class Advance(msgspec.Struct, tag=True):

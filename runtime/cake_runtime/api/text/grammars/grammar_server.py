@@ -163,15 +163,17 @@ class _Supervisor:
                 match query:
                     case ListTokens():
                         yield TokenList(list(map(compiler.bytes_of, range(self._vocabulary_size))))
-                    case Compile(output_grammar, choices):
+                    case Compile(output_grammar, choices, replayed):
                         first = compiler.compile(output_grammar)
                         matchers = [first, *(first.fork() for _ in range(1, choices))]
-                        yield Compiled(first.mask, first.grammar_bytes)
+                        mask = first.mask
+                        masks = {c: matchers[c].replay(tokens) for c, tokens in replayed.items()}
+                        yield Compiled(mask, first.grammar_bytes, masks)
                     case Advance(choice, token):
                         error = matchers[choice].advance(token)
                         yield Advanced(choice, matchers[choice].mask, error)
         except ApiError as refused:
-            yield Refusal(str(refused))
+            yield Refusal(str(refused), refused.code, refused.status)
         except (MemoryError, RecursionError, ConnectionError):
             raise  # The supervisor explains the first two, and the third means the request is over.
         except Exception as bug:  # Its text is left out, because it may quote the schema.

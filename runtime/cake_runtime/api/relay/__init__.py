@@ -1,0 +1,1 @@
+"""The protocol in which a gateway asks a master for replies that it can resume elsewhere."""

@@ -1,0 +1,1 @@
+"""The gateway: one endpoint for several models, whose requests outlive their masters."""

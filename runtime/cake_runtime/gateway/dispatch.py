@@ -1,0 +1,210 @@
+"""Gets one request to a master: waits until one is ready, and tries again when it is lost."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+import aiohttp
+
+from cake_planner.errors import CakeError
+from cake_runtime.api.errors import ApiError, CannotResume
+from cake_runtime.api.generation.resume import Fingerprint, difference
+from cake_runtime.api.relay.messages import ISOLATION_PATH
+from cake_runtime.gateway.access import Grant
+from cake_runtime.gateway.backend import Backend, BackendLost
+from cake_runtime.gateway.crash_record import MAX_BREAKS, CrashRecord
+from cake_runtime.gateway.isolation import Isolation
+from cake_runtime.gateway.limits import WaitLimits
+from cake_runtime.gateway.telemetry import RequestTelemetry
+
+log = logging.getLogger(__name__)
+
+_BUSY_SECONDS = 0.5
+"""A master that has refused a request gets it again after this long."""
+_T = TypeVar("_T")
+
+
+class Refused(Exception):
+    """The master is alive, but cannot take the request, or go on with it, just now."""
+
+    def __init__(self, error: ApiError) -> None:
+        self.error = error
+
+
+class Dispatch:
+    def __init__(
+        self,
+        grant: Grant,
+        limits: WaitLimits,
+        choose: Callable[[Mapping[str, int]], str],
+        telemetry: RequestTelemetry,
+    ) -> None:
+        """`choose` is given the load of each master that could serve, by URL."""
+        self.fingerprint: Fingerprint | None = None
+        """Set once a master has begun the reply. Only an equal one may go on."""
+        self._model, self._keys, self._verified = grant.model, [*grant.keys], grant.verified
+        self._limits, self._choose, self._telemetry = limits, choose, telemetry
+        self._crashes, self._isolation = CrashRecord(), Isolation()
+        self._refused: dict[Backend, float] = {}
+        """When each master that has refused may be asked again."""
+        self._accepted = self._resuming = False
+        self._deadline: float | None = None
+
+    async def run(
+        self, attempt: Callable[[Backend], AsyncGenerator[_T, None]]
+    ) -> AsyncGenerator[_T, None]:
+        """Yields the items of one attempt after another, until one of them ends."""
+        try:
+            while True:
+                backend = await self._ready_backend()
+                process = backend.status.process if backend.status else None
+                try:
+                    async with AsyncExitStack() as stack:
+                        await self._isolate(backend, stack)
+                        try:
+                            async with aclosing(attempt(backend)) as items:
+                                async for item in items:
+                                    yield item
+                            return
+                        except BackendLost as lost:
+                            # An older master has no lock, so its second crash is the last.
+                            alone = self._isolation.held or not backend.relays
+                            await self._record_break(backend, process, lost, alone)
+                except BackendLost:
+                    pass  # The request was still waiting for the lock.
+                except Refused as refused:
+                    self._record_refusal(backend, refused.error)
+        except BaseException as error:  # A stream reports its error in band, and raises nothing.
+            self._telemetry.failed(error)
+            raise
+        finally:
+            self._set_resuming(False)
+
+    def progressed(self, tokens: int) -> None:
+        """Takes the number of tokens that the furthest choice has gained in this attempt."""
+        self._deadline = None
+        self._crashes.record_progress(tokens)
+        if self._resuming and not self._crashes.suspect:
+            self._isolation.release()
+            self._set_resuming(False)
+
+    @asynccontextmanager
+    async def request(
+        self, backend: Backend, method: str, path: str, body: bytes = b""
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        for key in [*self._keys] or [""]:
+            headers = {"Content-Type": "application/json", **self._telemetry.headers}
+            if key:
+                headers["Authorization"] = f"Bearer {key}"
+            async with backend.request(method, path, headers, body) as response:
+                if response.status != 401:
+                    yield response
+                    return
+        raise ApiError(
+            f"the master of {self._model.name} refused the API key; send that model's key, or give "
+            "it to the gateway with --backend-key (api.keySecretRef in a CakeCluster)",
+            code="invalid_api_key",
+            status=401,
+        )
+
+    async def _isolate(self, backend: Backend, stack: AsyncExitStack) -> None:
+        if self._crashes.suspect and backend.relays:
+            lock = partial(self.request, backend, "POST", ISOLATION_PATH)
+            seconds = self._crashes.isolation_seconds
+            await stack.enter_async_context(self._isolation.taken(lock, seconds))
+
+    async def _record_break(
+        self, backend: Backend, process: str | None, lost: BackendLost, alone: bool
+    ) -> None:
+        if self._limits.closed or not lost.delivered:
+            self._refused[backend] = time.monotonic() + _BUSY_SECONDS
+            return
+        self._accepted = True
+        self._set_resuming(True)
+        status = None if lost.silent else await backend.fetch_status()
+        crashed = status is None or status.process != process
+        self._telemetry.resumed("crash" if crashed else "connection")
+        match self._crashes.record_break(crashed, alone):
+            case "crashes":
+                log.warning("A request for %s has crashed two masters", self._model.name)
+                raise ApiError(
+                    "two masters stopped while they ran this request, the second one after it had "
+                    "been set apart from the others; change the request, and see the masters' logs",
+                    code="request_crashed_master",
+                    status=500,
+                )
+            case "breaks":
+                message = f"the connection to a master broke {MAX_BREAKS} times without progress"
+                raise ApiError(f"{message}; see its log", code="master_lost", status=502)
+
+    def _record_refusal(self, backend: Backend, error: ApiError) -> None:
+        self._refused[backend] = time.monotonic() + _BUSY_SECONDS
+        if error.code == "not_ready":
+            backend.doubt()
+            if self.fingerprint is not None and not self._resuming:
+                self._set_resuming(True)
+                self._telemetry.resumed("shutdown")
+            return
+        # A new request is not held behind full queues, so that its client can back off.
+        is_new = not self._accepted and self.fingerprint is None
+        if is_new and all(each in self._refused for each in self._model.backends if each.ready):
+            raise error
+
+    def _set_resuming(self, resuming: bool) -> None:
+        self._model.resuming += resuming - self._resuming
+        self._resuming = resuming
+
+    async def _ready_backend(self) -> Backend:
+        if backend := self._pick():
+            return backend
+        model, limits, began = self._model, self._limits, time.monotonic()
+        if model.queued >= limits.requests and not self._resuming:
+            message = f"{limits.requests} requests are waiting for {model.name}; try again soon"
+            raise CakeError(message, "QueueFull")
+        self._deadline = self._deadline or began + limits.seconds
+        model.queued, model.waiting = model.queued + 1, model.waiting + self._verified
+        try:
+            while not (backend := self._pick()):
+                await self._wait(self._deadline)
+            return backend
+        finally:
+            model.queued, model.waiting = model.queued - 1, model.waiting - self._verified
+            self._telemetry.waited(time.monotonic() - began)
+
+    async def _wait(self, deadline: float) -> None:
+        model, left = self._model, deadline - time.monotonic()
+        if model.removed:
+            message = f"{model.name} is no longer served here; see /v1/models"
+            raise ApiError(message, "model", "model_not_found", 404)
+        if left <= 0 or (model.entry.failed and not self._resuming):
+            waited = f" after {self._limits.seconds:g} s" if left <= 0 else ""
+            cause = model.status().message or "its masters do not take the request"
+            raise CakeError(f"{model.name} is not ready{waited}: {cause}", "NotReady")
+        with ExitStack() as stack, suppress(TimeoutError):
+            for backend in model.backends:
+                stack.enter_context(backend.awaited())
+            async with asyncio.timeout(left):
+                await model.changed.wait()
+
+    def _pick(self) -> Backend | None:
+        if self._limits.closed:
+            raise CakeError("the gateway was shut down; send the request again", "NotReady")
+        listings, now = self._model.backends, time.monotonic()
+        usable = [backend for backend in listings if backend.answering]
+        if self.fingerprint is not None:
+            usable = self._compatible(usable, self.fingerprint)
+        ready = [b for b in usable if b.ready and self._refused.get(b, 0) <= now]
+        by_url = {b.url: b for b in [b for b in ready if not listings[b].standby] or ready}
+        return by_url[self._choose({url: b.load for url, b in by_url.items()})] if ready else None
+
+    def _compatible(self, backends: list[Backend], fingerprint: Fingerprint) -> list[Backend]:
+        """Raises if the model is served, but by no master that could go on with the reply."""
+        statuses = {b: b.status for b in backends if b.status and b.status.state != "draining"}
+        equal = [b for b, status in statuses.items() if status.fingerprint == fingerprint]
+        if not equal and (ready := [status for b, status in statuses.items() if b.ready]):
+            raise CannotResume(difference(fingerprint, ready[0].fingerprint))
+        return equal

@@ -1,0 +1,77 @@
+"""The routes of every protocol that need a master, and those of the stored responses."""
+
+from functools import partial
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from cake_runtime.api.anthropic import request as anthropic
+from cake_runtime.api.generation.adapter import Translate
+from cake_runtime.api.ollama import request as ollama
+from cake_runtime.api.openai import request as openai
+from cake_runtime.api.responses import request as responses
+from cake_runtime.api.responses.store import key_of
+from cake_runtime.gateway import proxy
+from cake_runtime.gateway.service import Call, GatewayService
+from cake_runtime.gateway.stored_responses import ScopedResponses
+
+_GENERATING: dict[str, Translate] = {
+    "/v1/chat/completions": openai.translate_chat,
+    "/api/v1/chat/completions": openai.translate_chat,
+    "/v1/completions": openai.translate_completion,
+    "/v1/messages": anthropic.translate,
+    "/api/chat": ollama.translate_chat,
+    "/api/generate": ollama.translate_generate,
+}
+_FORWARDED = ("/v1/messages/count_tokens", "/tokenize", "/detokenize", "/api/embed")
+
+
+def routes(service: GatewayService) -> list[web.RouteDef]:
+    def generating(translate: Translate) -> Handler:
+        async def handler(http: web.Request) -> web.StreamResponse:
+            async with service.call(http) as call:
+                return await service.generate(call, translate)
+
+        return handler
+
+    async def send_forwarded(call: Call, body: bytes) -> web.StreamResponse:
+        async with service.forwarded(call, body) as (head, pieces):
+            return await proxy.send(call.http, head, pieces)
+
+    async def forward(http: web.Request) -> web.StreamResponse:
+        async with service.call(http) as call:
+            return await send_forwarded(call, bytes(call.body))
+
+    async def store_for(call: Call) -> ScopedResponses:
+        store = ScopedResponses(service.cache, service.access.scope(call.http), call.grant.scope)
+        call.stored_bytes = await store.fetch(responses.stored_keys(call.given))
+        return store
+
+    async def create_response(http: web.Request) -> web.StreamResponse:
+        async with service.call(http) as call:
+            return await service.generate(call, partial(responses.translate, await store_for(call)))
+
+    async def count_tokens(http: web.Request) -> web.StreamResponse:
+        async with service.call(http) as call:
+            expand = partial(responses.with_stored_items, await store_for(call), call.given)
+            given = await service.compute(call, expand)
+            return await send_forwarded(call, msgspec.json.encode(given))
+
+    async def stored(http: web.Request) -> web.Response:
+        response_id = http.match_info["id"]
+        store = ScopedResponses(service.cache, service.access.scope(http))
+        await store.fetch([key_of("response", response_id)])
+        if http.method != "DELETE":
+            return web.json_response(body=store.response(response_id))
+        await store.delete_everywhere(response_id)
+        return web.json_response({"id": response_id, "object": "response", "deleted": True})
+
+    return [
+        *(web.post(path, generating(translate)) for path, translate in _GENERATING.items()),
+        *(web.post(path, forward) for path in _FORWARDED),
+        web.post("/v1/responses", create_response),
+        web.post("/v1/responses/input_tokens", count_tokens),
+        web.get("/v1/responses/{id}", stored),
+        web.delete("/v1/responses/{id}", stored),
+    ]

@@ -1,0 +1,169 @@
+"""The gateway's models and their masters, as a routing table or a list of URLs gives them."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+
+import aiohttp
+
+from cake_planner.schema.gateway_status import ModelState, ModelStatus
+from cake_planner.schema.master_status import MasterStatus
+from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
+from cake_runtime.activity import Activity
+from cake_runtime.api.errors import ApiError
+from cake_runtime.gateway.backend import Backend
+
+_LISTED_NAMES = 20
+
+
+class Signal:
+    """Wakes the tasks that are waiting when it is sent."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def send(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+
+
+class Model:
+    def __init__(self, entry: ModelEntry) -> None:
+        self.entry, self.name = entry, entry.name
+        self.backends: dict[Backend, BackendEntry] = {}
+        self.removed = False
+        self.changed = Signal()
+        self.activity = Activity()
+        self.queued = self.waiting = self.resuming = 0
+        """`waiting` leaves out the queued requests whose keys only a master can check."""
+
+    @property
+    def ready(self) -> bool:
+        return any(backend.ready for backend in self.backends)
+
+    @property
+    def master_status(self) -> MasterStatus | None:
+        """That of a ready master, or else of any that answers."""
+        answering = (backend for backend in self.backends if backend.answering)
+        best = max(answering, key=lambda backend: backend.ready, default=None)
+        return best.status if best else None
+
+    @property
+    def context(self) -> int | None:
+        statuses = self.master_status, *(backend.status for backend in self.backends)
+        return next((s.context for s in statuses if s), self.entry.context or None)
+
+    def status(self) -> ModelStatus:
+        entry, master = self.entry, self.master_status
+        state: ModelState = "failed" if entry.failed else "asleep" if entry.asleep else "starting"
+        message = entry.message or (master.message if master else "no master answers")
+        ready = [listing for backend, listing in self.backends.items() if backend.ready]
+        return ModelStatus(
+            name=self.name,
+            state="ready" if ready else state,
+            message="" if ready else message,
+            ready_backends=sum(not listing.standby for listing in ready) or min(len(ready), 1),
+            open=self.activity.open,
+            waiting=self.waiting,
+            resuming=self.resuming,
+            idle_seconds=self.activity.idle_seconds(),
+        )
+
+
+class Registry:
+    def __init__(self, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
+        self.models: dict[str, Model] = {}
+        self.peers: Sequence[str] = ()
+        self.digest = ""
+        self.changed = Signal()
+        """Sent when the list of models may have changed."""
+        self._session, self._tasks = session, tasks
+        self._backends: dict[tuple[str, str], Backend] = {}
+        self._polls: dict[Backend, asyncio.Task[None]] = {}
+        self._serving: dict[Backend, list[Model]] = {}
+        self._urls: Sequence[str] = ()
+        self._table = RoutingTable()
+
+    def discover(self, urls: Sequence[str], peers: Sequence[str] = ()) -> None:
+        """From now on, the models are those that the masters at these URLs report."""
+        self._urls = urls
+        self.update(RoutingTable(peers=tuple(peers)))
+
+    def update(self, table: RoutingTable, digest: str = "") -> None:
+        self._table, self.peers, self.digest = table, table.peers, digest
+        listings = [listing for entry in table.models for listing in entry.backends]
+        self._follow([*listings, *map(BackendEntry, self._urls)])
+        before, self.models, self._serving = self.models, {}, {}
+        for entry in table.models:
+            model = before.pop(entry.name) if entry.name in before else Model(entry)
+            self.models[entry.name], model.entry = model, entry
+            model.backends = {self._backends[b.url, b.hostname]: b for b in entry.backends}
+            for backend in model.backends:
+                self._serving.setdefault(backend, []).append(model)
+            model.changed.send()
+        for model in before.values():
+            model.removed, model.backends = True, {}
+            model.changed.send()
+        self.changed.send()
+
+    def candidates(self, name: str) -> list[Model]:
+        """The models that answer to a name, the ready ones first."""
+        if len(self.models) == 1:
+            return [*self.models.values()]
+        for wanted in name, name.removesuffix(":latest"):  # Ollama's clients add the tag.
+            if wanted in self.models:
+                return [self.models[wanted]]
+            if found := [m for m in self.models.values() if wanted in m.entry.aliases]:
+                return sorted(found, key=lambda m: (not m.ready, m.entry.failed, m.entry.asleep))
+        names = [*self.models][:_LISTED_NAMES]
+        problem = f"there is no model {name[:200]!r}" if name else "the request names no model"
+        choices = f"use one from /v1/models, such as {', '.join(names)}"
+        advice = choices if names else "this gateway has none yet"
+        raise ApiError(f"{problem}; {advice}", "model", "model_not_found", 404)
+
+    @property
+    def undiscovered(self) -> list[Backend]:
+        """The masters at the given URLs, while none of them has named its model."""
+        return [] if self.models or not self._urls else [*self._backends.values()]
+
+    async def polled(self) -> None:
+        for backend in [*self._backends.values()]:
+            await backend.polled.wait()
+
+    def close(self) -> None:
+        for backend, poll in self._polls.items():
+            backend.abort_requests()
+            poll.cancel()
+        for model in self.models.values():
+            model.changed.send()
+        self.changed.send()
+
+    def _follow(self, listings: Iterable[BackendEntry]) -> None:
+        wanted = dict.fromkeys((listing.url, listing.hostname) for listing in listings)
+        for key in self._backends.keys() - wanted.keys():
+            self._backends.pop(key).listed = False
+        for key in wanted:
+            if key not in self._backends:
+                self._backends[key] = self._start(*key)
+
+    def _start(self, url: str, hostname: str) -> Backend:
+        backend = Backend(self._session, url, hostname, lambda: self._polled(backend))
+        poll = self._polls[backend] = self._tasks.create_task(backend.keep_polling())
+        poll.add_done_callback(lambda _: self._polls.pop(backend))
+        return backend
+
+    def _polled(self, backend: Backend) -> None:
+        if self._urls and (table := self._discovered()) != self._table:
+            self.update(table)
+        for model in self._serving.get(backend, ()):
+            model.changed.send()
+
+    def _discovered(self) -> RoutingTable:
+        groups: dict[str, list[BackendEntry]] = {}
+        for backend in self._backends.values():
+            if backend.status:
+                groups.setdefault(backend.status.model, []).append(BackendEntry(backend.url))
+        models = (ModelEntry(name, backends=tuple(group)) for name, group in groups.items())
+        return RoutingTable(tuple(models), self._table.peers)

@@ -1,0 +1,158 @@
+"""One request's replies, as they come from one master after another in the relay protocol."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+import aiohttp
+import msgspec
+
+from cake_runtime.api.errors import ApiError
+from cake_runtime.api.generation.adapter import Generation, Translation
+from cake_runtime.api.generation.ignored import IGNORED_HEADER, MAX_NAMES
+from cake_runtime.api.generation.resume import ChoiceProgress, Resume
+from cake_runtime.api.generation.updates import ReplyUpdate
+from cake_runtime.api.relay import messages
+from cake_runtime.api.relay.messages import Delta, Failed, Failure, Opened, RelayRequest
+from cake_runtime.batch import TokenLogprobs
+from cake_runtime.gateway.backend import Backend, read_at_most
+from cake_runtime.gateway.dispatch import Dispatch, Refused
+from cake_runtime.gateway.proxy import MAX_ERROR_BYTES, raise_if_busy
+from cake_runtime.master.logits_state import SCORE_BYTES, PackedAlternatives
+
+_END_SECONDS = 0.1
+
+
+class Accepted(NamedTuple):
+    generation: Generation
+    headers: dict[str, str]
+
+
+@dataclass
+class RemoteReply:
+    choice: int
+    prompt_tokens: int
+    reply_tokens: int = 0
+    reasoning_tokens: int = 0
+    cached_tokens: int = 0
+    stop_string: str | None = None
+    finish: str | None = None
+    tokens: list[int] = field(default_factory=list)
+    """Those that account for what the client has been given."""
+    characters: int = 0
+    begun: bool = False
+    held: list[ReplyUpdate] = field(default_factory=list)
+    """Updates that the client gets only with a later one, as another master would repeat them."""
+
+    def progress(self) -> ChoiceProgress:
+        if self.finish:
+            return ChoiceProgress(finished=True)
+        return ChoiceProgress(" ".join(map(str, self.tokens)), self.characters, self.begun)
+
+    def take(self, delta: Delta) -> list[ReplyUpdate]:
+        """Returns the updates that the client may now be given."""
+        scores = [(t, TokenLogprobs(p, PackedAlternatives(top))) for t, p, top in delta.scores]
+        self.held.append(ReplyUpdate(self.choice, delta.parts, scores, delta.finish_reason))
+        if delta.new_tokens is None and not delta.finish_reason:
+            return []
+        if not self.begun:  # A replay's hits in the prefix cache are not the client's.
+            self.begun, self.cached_tokens = True, delta.cached_tokens
+        self.reply_tokens, self.reasoning_tokens = delta.reply_tokens, delta.reasoning_tokens
+        self.finish, self.stop_string = delta.finish_reason, delta.stop_string
+        self.tokens += delta.new_tokens or ()
+        updates, self.held = self.held, []
+        for update in updates:
+            for part in update.parts:
+                self.characters += len(part.text)
+        return updates
+
+
+class RelayedRequest:
+    def __init__(
+        self, dispatch: Dispatch, translation: Translation, charge: Callable[[int], str]
+    ) -> None:
+        """`charge` is given the bytes of the log-probabilities, and may return an error."""
+        self._dispatch, self._translation, self._charge = dispatch, translation, charge
+        self._seed = secrets.randbits(63)
+        self._replies: list[RemoteReply] = []
+        self._token_bytes: dict[int, bytes] = {}
+
+    async def attempt(self, backend: Backend) -> AsyncGenerator[Accepted | ReplyUpdate, None]:
+        """The first master to accept the request makes this yield `Accepted`."""
+        dispatch, path = self._dispatch, messages.PATHS[type(self._translation.params)]
+        replayed = [len(reply.tokens) for reply in self._replies]
+        unfinished = sum(not reply.finish for reply in self._replies)
+        for reply in self._replies:
+            reply.held.clear()
+        async with dispatch.request(backend, "POST", path, self._body()) as response:
+            await _raise_if_refused(response)
+            buffer = bytearray()
+            while piece := await backend.read(response):
+                buffer += piece
+                for frame in messages.take_frames(buffer):
+                    if isinstance(frame, Delta):
+                        reply = self._replies[frame.choice]
+                        for update in self._take(reply, frame):
+                            yield update
+                        unfinished -= bool(frame.finish_reason)
+                        if replayed and frame.new_tokens:
+                            dispatch.progressed(len(reply.tokens) - replayed[frame.choice])
+                    elif isinstance(frame, Failed):
+                        raise _as_error(frame)
+                    elif not self._replies:
+                        yield self._accepted(frame, response)
+                        replayed, unfinished = [0] * len(self._replies), len(self._replies)
+                if self._replies and not unfinished:
+                    await _finish(backend, response)
+                    return
+            raise aiohttp.ClientPayloadError
+
+    def _body(self) -> bytes:
+        translation, fingerprint = self._translation, self._dispatch.fingerprint or {}
+        resume = Resume(self._seed, fingerprint, [reply.progress() for reply in self._replies])
+        ignored = [*islice(dict.fromkeys(translation.ignored), MAX_NAMES)]
+        request = RelayRequest(translation.params, resume, ignored, dict(translation.names))
+        return msgspec.json.encode(request)
+
+    def _accepted(self, opened: Opened, response: aiohttp.ClientResponse) -> Accepted:
+        self._dispatch.fingerprint = opened.fingerprint
+        self._replies = [RemoteReply(*each) for each in enumerate(opened.prompt_tokens)]
+        token_bytes = self._token_bytes.__getitem__ if opened.has_scores else None
+        params, ignored = self._translation.params, response.headers.get(IGNORED_HEADER)
+        generation = Generation(
+            params, opened.model, self._replies, token_bytes, opened.prompt_texts
+        )
+        return Accepted(generation, {IGNORED_HEADER: ignored} if ignored else {})
+
+    def _take(self, reply: RemoteReply, delta: Delta) -> list[ReplyUpdate]:
+        if delta.scores:
+            self._token_bytes |= delta.token_bytes
+            if error := self._charge(sum(SCORE_BYTES + len(top) for *_, top in delta.scores)):
+                raise ApiError(error, code="generation_failed", status=500)
+        return reply.take(delta)
+
+
+async def _finish(backend: Backend, response: aiohttp.ClientResponse) -> None:
+    """Reads a response's end, which lets its connection be used again. Losing it costs nothing."""
+    with suppress(aiohttp.ClientError, OSError):
+        async with asyncio.timeout(_END_SECONDS):
+            while await backend.read(response):
+                pass
+
+
+async def _raise_if_refused(response: aiohttp.ClientResponse) -> None:
+    await raise_if_busy(response)
+    if not response.ok:
+        body = await read_at_most(response, MAX_ERROR_BYTES)
+        raise msgspec.json.decode(body, type=Failure).error()
+
+
+def _as_error(failed: Failed) -> Exception:
+    error = failed.failure.error()
+    if failed.draining and error.code == "generation_failed":
+        return Refused(ApiError(str(error), code="not_ready", status=503))
+    return error

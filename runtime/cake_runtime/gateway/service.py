@@ -1,0 +1,165 @@
+"""Serves the requests that go to a master: finds the model, checks the client, and dispatches."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, aclosing, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar, cast
+
+from aiohttp import web
+
+from cake_planner.errors import CakeError
+from cake_runtime.api.bodies import BodyReader, parse_object
+from cake_runtime.api.errors import ApiError
+from cake_runtime.api.generation.adapter import Translate
+from cake_runtime.api.generation.leniency import Json
+from cake_runtime.api.generation.logprobs_budget import LogprobsBudget
+from cake_runtime.api.generation.respond import respond
+from cake_runtime.api.generation.updates import ReplyUpdate
+from cake_runtime.gateway import balancer, proxy
+from cake_runtime.gateway.access import Access, Grant
+from cake_runtime.gateway.backend import Backend
+from cake_runtime.gateway.dispatch import Dispatch
+from cake_runtime.gateway.limits import WaitLimits
+from cake_runtime.gateway.peers import SharedCache
+from cake_runtime.gateway.registry import Registry
+from cake_runtime.gateway.relay import Accepted, RelayedRequest
+from cake_runtime.gateway.telemetry import GatewayTelemetry, RequestTelemetry
+
+_SMALL_BODY_BYTES = 32 << 10
+_T = TypeVar("_T")
+
+Item = Accepted | ReplyUpdate | proxy.Head | bytes
+
+
+@dataclass
+class Call:
+    """A request whose body has been read, and whose client may use its model."""
+
+    http: web.Request
+    body: bytearray
+    given: Json
+    grant: Grant
+    telemetry: RequestTelemetry
+    stored_bytes: int = 0
+    """The size of the stored items that the body refers to."""
+
+
+class GatewayService:
+    def __init__(
+        self,
+        registry: Registry,
+        access: Access,
+        cache: SharedCache,
+        bodies: BodyReader,
+        limits: WaitLimits,
+        telemetry: GatewayTelemetry,
+    ) -> None:
+        self.registry, self.access, self.cache = registry, access, cache
+        self._bodies, self._limits, self._telemetry = bodies, limits, telemetry
+        self._logprobs_budget = LogprobsBudget()
+        self._thread = ThreadPoolExecutor(1, "large-bodies")
+        self._undiscovered_waiters = 0
+
+    @asynccontextmanager
+    async def call(self, http: web.Request) -> AsyncIterator[Call]:
+        """The body counts against the shared budget throughout, since a resume needs it."""
+        async with self._bodies.read(http) as body:
+            given = await self._compute(len(body), partial(parse_object, body))
+            name = given.get("model") or given.get("name") or ""  # Ollama once had `name`.
+            if not isinstance(name, str):
+                raise ApiError("model must be a string; see /v1/models", "model")
+            await self._until_discovered()
+            grant = self.access.grant(http, self.registry.candidates(name))
+            with self._telemetry.request(grant.model.name, http.path, http.headers) as telemetry:
+                yield Call(http, body, given, grant, telemetry)
+
+    async def compute(self, call: Call, work: Callable[[], _T]) -> _T:
+        return await self._compute(len(call.body) + call.stored_bytes, work)
+
+    async def _compute(self, size: int, work: Callable[[], _T]) -> _T:
+        """Work on a large request runs on a thread, so that it stalls no stream."""
+        if size <= _SMALL_BODY_BYTES:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def generate(self, call: Call, translate: Translate) -> web.StreamResponse:
+        """A request that is not valid is refused here, and wakes no model."""
+        http, given, call.given = call.http, call.given, {}
+        translation = await self.compute(call, partial(translate, given))
+        del given
+        key = await self.compute(call, partial(balancer.conversation_key, translation.params))
+        choose = partial(self._choose, f"affinity/{call.grant.model.name}/{key}")
+        dispatch = Dispatch(call.grant, self._limits, choose, call.telemetry)
+        relayed = RelayedRequest(dispatch, translation, self._logprobs_budget.open_account())
+
+        def attempt(backend: Backend) -> AsyncGenerator[Item, None]:
+            if backend.relays:
+                return relayed.attempt(backend)
+            return proxy.forward(dispatch, "POST", http.path, bytes(call.body), backend)
+
+        async with _running(call, dispatch.run(attempt)) as items:
+            first = await anext(items)
+            if isinstance(first, proxy.Head):
+                return await proxy.send(http, first, items)
+            assert isinstance(first, Accepted)
+            writer = translation.writer(first.generation)
+            updates = cast(AsyncIterator[ReplyUpdate], items)
+            return await respond(http, writer, updates, first.headers, translation.params.stream)
+
+    @asynccontextmanager
+    async def forwarded(
+        self, call: Call, body: bytes
+    ) -> AsyncIterator[tuple[proxy.Head, AsyncIterator[Item]]]:
+        """A master's response to this body, at the request's own path."""
+        dispatch = Dispatch(call.grant, self._limits, _least_loaded, call.telemetry)
+        attempt = partial(proxy.forward, dispatch, call.http.method, call.http.path, body)
+        async with _running(call, dispatch.run(attempt)) as items:
+            head = await anext(items)
+            assert isinstance(head, proxy.Head)
+            yield head, items
+
+    def _choose(self, key: str, loads: Mapping[str, int]) -> str:
+        last = (self.cache.read(key) or b"").decode()
+        url = balancer.choose(loads, key, last)
+        if url != last:
+            # The other replicas need to hear only of a choice that they would not make themselves.
+            is_usual = not last and url == balancer.ranked(loads, key)[0]
+            (self.cache.write if is_usual else self.cache.share)({key: url.encode()})
+        return url
+
+    async def _until_discovered(self) -> None:
+        """A gateway may start before its masters, and then knows no model's name."""
+        limits, deadline = self._limits, time.monotonic() + self._limits.seconds
+        while backends := self.registry.undiscovered:
+            if self._undiscovered_waiters >= limits.requests:
+                message = f"{limits.requests} requests are waiting for a master; try again soon"
+                raise CakeError(message, "QueueFull")
+            if limits.closed or (left := deadline - time.monotonic()) <= 0:
+                raise CakeError("no master has answered yet; check each --backend", "NotReady")
+            self._undiscovered_waiters += 1
+            try:
+                with ExitStack() as stack, suppress(TimeoutError):
+                    for backend in backends:
+                        stack.enter_context(backend.awaited())
+                    async with asyncio.timeout(left):
+                        await self.registry.changed.wait()
+            finally:
+                self._undiscovered_waiters -= 1
+
+
+@asynccontextmanager
+async def _running(
+    call: Call, items: AsyncGenerator[Item, None]
+) -> AsyncIterator[AsyncIterator[Item]]:
+    """Counts the request as demand, and ends its attempt when the client has gone."""
+    with call.grant.model.activity.request() if call.grant.verified else nullcontext():
+        async with aclosing(items):
+            yield items
+
+
+def _least_loaded(loads: Mapping[str, int]) -> str:
+    return min(loads, key=loads.__getitem__)

@@ -31,6 +31,7 @@ ERROR = 2
 @pytest.fixture
 def exporting(rig, monkeypatch):
     """Starts three stages and a master, each with its own SDK. Leaving the block flushes them."""
+    monkeypatch.setattr(sdk, "FLUSH_SECONDS", 60)  # A busy machine must not cut the flush short.
 
     @asynccontextmanager
     async def start(environ, master=None, own=None, delay=0.0):

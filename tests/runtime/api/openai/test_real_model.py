@@ -27,7 +27,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 ECHO = "Repeat this exactly: the cat saw the cat and the cat saw the cat again"
 
 
-class Capital(pydantic.BaseModel):
+class Capital(pydantic.BaseModel, extra="forbid"):
     city: Literal["Paris", "Rome"]
     is_large: bool
 
@@ -253,13 +253,18 @@ async def test_every_protocol_gives_the_same_text_and_logprobs(real):
 
 async def test_every_protocol_has_structured_output(real):
     question = {"model": "m", "messages": user_chat("Capital of France?")}
-    response = await real.client.responses.parse(model="m", input="Paris?", text_format=Capital)
+    greedy = {"temperature": 0}
+    response = await real.client.responses.parse(
+        model="m", input="Paris?", text_format=Capital, temperature=0
+    )
     assert isinstance(response.output_parsed, Capital)
     async with anthropic.AsyncAnthropic(base_url=real.url, api_key="none") as client:
-        message = await client.messages.parse(max_tokens=99, output_format=Capital, **question)
+        message = await client.messages.parse(
+            max_tokens=99, output_format=Capital, extra_body=greedy, **question
+        )
     assert isinstance(message.parsed_output, Capital)
     async with ollama.AsyncClient(real.url) as client:
-        reply = await client.chat(format=Capital.model_json_schema(), **question)
+        reply = await client.chat(format=Capital.model_json_schema(), options=greedy, **question)
     assert Capital.model_validate_json(reply.message.content)
 
 

@@ -110,6 +110,8 @@ class Rig(AsyncExitStack):
         eager=False,
         strict=False,
         cors_origins=(),
+        name="tested",
+        address="127.0.0.1:0",
         **engine,
     ):
         serving_config = ServingConfig(
@@ -120,9 +122,9 @@ class Rig(AsyncExitStack):
         )
         topology = topology or TopologyFile(self.topology_path, shape.layer_count)
         self.pipeline = Pipeline(
-            "tested", serving_config, topology, self.engine, credentials(key), weight_server
+            name, serving_config, topology, self.engine, credentials(key), weight_server
         )
-        listener = listen("127.0.0.1:0", "test")
+        listener = listen(address, "test")
         self.url = f"http://{address_of(listener)}"
         app = api_app(
             self.pipeline,
@@ -135,6 +137,7 @@ class Rig(AsyncExitStack):
             strict=strict,
             cors_origins=cors_origins,
         )
+        self.app = app
         enter = self._master.enter_async_context
         await enter(serving(app, listener))
         task = asyncio.create_task(self.pipeline.run())

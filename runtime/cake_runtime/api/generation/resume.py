@@ -38,7 +38,7 @@ class ChoiceProgress(msgspec.Struct, omit_defaults=True):
 
 
 class Resume(msgspec.Struct, omit_defaults=True):
-    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**63)] | None = None
+    seed: int | None = None
     """The seed, unless the request or the server's defaults have one."""
     fingerprint: Fingerprint = {}
     """That of the master which began the replies."""

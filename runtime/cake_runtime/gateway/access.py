@@ -59,10 +59,10 @@ class Access:
 
     def _grant(self, http: web.Request, model: Model) -> Grant | None:
         given = keys_of(http)
-        statuses = [(b.relays, b.status.keyed) for b in model.backends if b.status]
-        keyed = model.entry.keyed or any(keyed for _, keyed in statuses)
+        statuses = [backend.status for backend in model.backends if backend.answering]
+        keyed = model.entry.keyed or any(status and status.keyed for status in statuses)
         # An older master does not say whether it needs a key.
-        if not keyed and all(relays for relays, _ in statuses):
+        if not keyed and all(backend.relays for backend in model.backends if backend.status):
             return Grant(model)
         known = [*self._backend_keys, *self._keys_in(model.entry.key_files)]
         if self.has_own_key:

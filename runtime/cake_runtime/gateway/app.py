@@ -34,8 +34,6 @@ from cake_runtime.gateway.telemetry import GatewayTelemetry
 from cake_runtime.telemetry.instruments import metrics_route
 from cake_telemetry.sdk import Telemetry
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2)
-
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings:
@@ -62,7 +60,7 @@ class Gateway:
         self._activity = Activity()
         self._limits = WaitLimits(settings.wait_seconds, settings.max_queue)
         bodies, metrics = BodyReader(), GatewayTelemetry(telemetry, lambda: self.status().models)
-        cache = SharedCache(session, lambda: registry.peers, settings.peer_key, bodies)
+        self.cache = cache = SharedCache(session, lambda: registry.peers, settings.peer_key, bodies)
         access = Access(bool(settings.api_key or settings.key_file), settings.backend_key)
         service = GatewayService(registry, access, cache, bodies, self._limits, metrics)
         errors = error_middleware(anthropic.ERROR_BODIES | ollama.ERROR_BODIES)
@@ -111,7 +109,7 @@ class Gateway:
         """A gateway is ready while all its models sleep, or nothing could wake them."""
         if self.draining:
             raise CakeError("the gateway will exit when its requests have finished", "NotReady")
-        if self.registry.undiscovered:
+        if self.registry.undiscovered and not self.registry.models:
             raise CakeError("no master has answered yet", "NotReady")
         return web.json_response({"status": "ready"})
 
@@ -137,7 +135,6 @@ async def open_gateway(settings: GatewaySettings, telemetry: Telemetry) -> Async
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=_TIMEOUT,
         auto_decompress=False,
         skip_auto_headers=["Accept-Encoding"],
     )

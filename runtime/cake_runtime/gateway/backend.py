@@ -11,6 +11,7 @@ import msgspec
 
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.master_status import MasterStatus
+from cake_runtime.api.relay.messages import PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,10 @@ _POLL_TIMEOUT_SECONDS = 2.0
 _MISSES_TO_LOSE = 3
 """Time alone would not do, because the gateway itself may have been suspended."""
 _MAX_STATUS_BYTES = 1 << 20
+_PROXY_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2)
+_RELAY_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2, sock_read=120)
+"""A relayed reply has keep-alives. This finds its silence where polls cannot, as behind a Service
+whose other masters answer them. It is long because a schema may take a minute to compile."""
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 
 
@@ -48,6 +53,7 @@ class Backend:
         self._others_load = self._misses = self._waiters = 0
         self._heard_at = time.monotonic()
         self._poll_now = asyncio.Event()
+        self._logged_state = ""
 
     @property
     def ready(self) -> bool:
@@ -115,7 +121,12 @@ class Backend:
             async with deadline:
                 self._aborts[key] = lambda: deadline.reschedule(0)
                 response = await self._session.request(
-                    method, self.url + path, headers=headers, data=body, allow_redirects=False
+                    method,
+                    self.url + path,
+                    headers=headers,
+                    data=body,
+                    allow_redirects=False,
+                    timeout=_RELAY_TIMEOUT if path.startswith(PREFIX) else _PROXY_TIMEOUT,
                 )
             async with response:
                 if key not in self._aborts:
@@ -138,7 +149,7 @@ class Backend:
         return data
 
     def _record(self, status: MasterStatus | None) -> None:
-        was_ready, self.answering = self.ready, status is not None
+        before, self.answering = self._summary(), status is not None
         if status:
             self.status, self._misses, self._heard_at = status, 0, time.monotonic()
             load = status.open if self.relays else status.running + status.waiting
@@ -149,10 +160,17 @@ class Backend:
             if self._aborts and self._misses >= _MISSES_TO_LOSE and silence >= SILENCE_SECONDS:
                 log.warning("%s has been silent for %.0f s", self.url, silence)
                 self.abort_requests()
-        if self.ready != was_ready:
-            log.info("%s is %s", self.url, status.state if status else "not answering")
         self.polled.set()
-        self._changed()
+        if (state := status.state if status else "not answering") != self._logged_state:
+            log.info("%s is %s", self.url, state)
+            self._logged_state = state
+        if self._summary() != before:
+            self._changed()
+
+    def _summary(self) -> object:
+        """What a waiting request cares about."""
+        status = self.status if self.answering else None
+        return status and (status.state, status.model, status.keyed, status.fingerprint)
 
 
 async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:

@@ -123,7 +123,7 @@ class Dispatch:
         if self._limits.closed or not lost.delivered:
             self._refused[backend] = time.monotonic() + _BUSY_SECONDS
             return
-        self._accepted = True
+        self._accepted, self._deadline = True, None
         self._set_resuming(True)
         status = None if lost.silent else await backend.fetch_status()
         crashed = status is None or status.process != process
@@ -187,7 +187,7 @@ class Dispatch:
         with ExitStack() as stack, suppress(TimeoutError):
             for backend in model.backends:
                 stack.enter_context(backend.awaited())
-            async with asyncio.timeout(left):
+            async with asyncio.timeout(min(left, _BUSY_SECONDS) if self._refused else left):
                 await model.changed.wait()
 
     def _pick(self) -> Backend | None:

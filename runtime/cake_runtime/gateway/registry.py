@@ -1,6 +1,7 @@
 """The gateway's models and their masters, as a routing table or a list of URLs gives them."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Sequence
 
 import aiohttp
@@ -12,6 +13,8 @@ from cake_runtime.activity import Activity
 from cake_runtime.api.errors import ApiError
 from cake_runtime.gateway.backend import Backend
 
+DISCOVERY_SECONDS = 20.0
+"""For this long after the start, a master that has not answered may yet claim an unknown name."""
 _LISTED_NAMES = 20
 
 
@@ -84,12 +87,14 @@ class Registry:
         self._polls: dict[Backend, asyncio.Task[None]] = {}
         self._serving: dict[Backend, list[Model]] = {}
         self._urls: Sequence[str] = ()
+        self._discovery_ends = 0.0
         self._table = RoutingTable()
 
     def discover(self, urls: Sequence[str], peers: Sequence[str] = ()) -> None:
         """From now on, the models are those that the masters at these URLs report."""
-        self._urls = urls
-        self.update(RoutingTable(peers=tuple(peers)))
+        self._urls, self._discovery_ends = urls, time.monotonic() + DISCOVERY_SECONDS
+        self.peers = peers
+        self.update(self._discovered())
 
     def update(self, table: RoutingTable, digest: str = "") -> None:
         self._table, self.peers, self.digest = table, table.peers, digest
@@ -125,8 +130,10 @@ class Registry:
 
     @property
     def undiscovered(self) -> list[Backend]:
-        """The masters at the given URLs, while none of them has named its model."""
-        return [] if self.models or not self._urls else [*self._backends.values()]
+        """The masters at the given URLs that have not named their models, and are waited for."""
+        if not self._urls or (self.models and time.monotonic() > self._discovery_ends):
+            return []
+        return [backend for backend in self._backends.values() if not backend.status]
 
     async def polled(self) -> None:
         for backend in [*self._backends.values()]:
@@ -161,9 +168,12 @@ class Registry:
             model.changed.send()
 
     def _discovered(self) -> RoutingTable:
-        groups: dict[str, list[BackendEntry]] = {}
+        groups: dict[str, dict[BackendEntry, bool]] = {}
         for backend in self._backends.values():
-            if backend.status:
-                groups.setdefault(backend.status.model, []).append(BackendEntry(backend.url))
-        models = (ModelEntry(name, backends=tuple(group)) for name, group in groups.items())
-        return RoutingTable(tuple(models), self._table.peers)
+            if status := backend.status:
+                groups.setdefault(status.model, {})[BackendEntry(backend.url)] = status.keyed
+        models = (
+            ModelEntry(name, backends=tuple(keyed), keyed=any(keyed.values()))
+            for name, keyed in groups.items()
+        )
+        return RoutingTable(tuple(models), tuple(self.peers))

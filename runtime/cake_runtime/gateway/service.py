@@ -21,7 +21,7 @@ from cake_runtime.api.generation.respond import respond
 from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.gateway import balancer, proxy
 from cake_runtime.gateway.access import Access, Grant
-from cake_runtime.gateway.backend import Backend
+from cake_runtime.gateway.backend import POLL_SECONDS, Backend
 from cake_runtime.gateway.dispatch import Dispatch
 from cake_runtime.gateway.limits import WaitLimits
 from cake_runtime.gateway.peers import SharedCache
@@ -72,7 +72,7 @@ class GatewayService:
             name = given.get("model") or given.get("name") or ""  # Ollama once had `name`.
             if not isinstance(name, str):
                 raise ApiError("model must be a string; see /v1/models", "model")
-            await self._until_discovered()
+            await self._until_discovered(name)
             grant = self.access.grant(http, self.registry.candidates(name))
             with self._telemetry.request(grant.model.name, http.path, http.headers) as telemetry:
                 yield Call(http, body, given, grant, telemetry)
@@ -131,21 +131,21 @@ class GatewayService:
             (self.cache.write if is_usual else self.cache.share)({key: url.encode()})
         return url
 
-    async def _until_discovered(self) -> None:
-        """A gateway may start before its masters, and then knows no model's name."""
+    async def _until_discovered(self, name: str) -> None:
+        """A gateway may start before its masters, and then does not know their models' names."""
         limits, deadline = self._limits, time.monotonic() + self._limits.seconds
-        while backends := self.registry.undiscovered:
+        while name not in self.registry.models and (backends := self.registry.undiscovered):
             if self._undiscovered_waiters >= limits.requests:
                 message = f"{limits.requests} requests are waiting for a master; try again soon"
                 raise CakeError(message, "QueueFull")
             if limits.closed or (left := deadline - time.monotonic()) <= 0:
-                raise CakeError("no master has answered yet; check each --backend", "NotReady")
+                raise CakeError("a master has not answered yet; check each --backend", "NotReady")
             self._undiscovered_waiters += 1
             try:
                 with ExitStack() as stack, suppress(TimeoutError):
                     for backend in backends:
                         stack.enter_context(backend.awaited())
-                    async with asyncio.timeout(left):
+                    async with asyncio.timeout(min(left, POLL_SECONDS)):
                         await self.registry.changed.wait()
             finally:
                 self._undiscovered_waiters -= 1

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, suppress
 import aiohttp
 import openai
 
+from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.gateway.app import GatewaySettings, open_gateway
 from cake_runtime.serving import address_of, listen, serving
 from cake_telemetry.sdk import Telemetry
@@ -71,7 +72,8 @@ class FaultyLink:
                 if not data.startswith(b"GET /status"):
                     self.requests.append(data)
                 if self.poison and self.poison in data:
-                    return self.kill()
+                    self.kill()
+                    return
                 far_writer.write(data)
 
         async def down():
@@ -81,7 +83,8 @@ class FaultyLink:
                 writer.write(data[:left])
                 if left is not None and (left := left - len(data)) <= 0:
                     self.cut_count += 1
-                    return await asyncio.sleep(0.005)  # So that the bytes are read before the cut.
+                    await asyncio.sleep(0.005)  # So that the bytes are read before the cut.
+                    return
 
         pumps = [asyncio.create_task(up()), asyncio.create_task(down())]
         try:
@@ -169,6 +172,18 @@ class Fleet(AsyncExitStack):
         running = RunningGateway(gateway, url, http, await self.enter_async_context(client))
         running.stop = end
         return running
+
+    async def peered_gateways(self, *masters):
+        gateways = [await self.gateway(*masters, peer_key="shared") for _ in range(2)]
+        for each in gateways:
+            each.gateway.registry.discover([m.url for m in masters], [g.url for g in gateways])
+            await each.gateway.registry.polled()
+        return gateways
+
+
+def table_of(**masters):
+    backends = {name: tuple(BackendEntry(m.url) for m in own) for name, own in masters.items()}
+    return RoutingTable(tuple(ModelEntry(name, (), own) for name, own in backends.items()))
 
 
 async def until_generated(links, tokens):

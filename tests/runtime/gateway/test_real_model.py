@@ -90,7 +90,7 @@ async def served(smollm, tmp_path_factory):
 
 
 def cuts(seed):
-    """Most fall among the first tokens. Every fourth is late enough for any reply to get further."""
+    """Most fall among the first tokens. Every fourth lets any reply get further."""
     draw = random.Random(seed)
     while True:
         yield from (draw.randrange(380, 620) for _ in range(3))

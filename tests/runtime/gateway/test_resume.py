@@ -11,7 +11,7 @@ from cake_planner.model.memory import workload
 from cake_runtime.gateway import backend, crash_record
 from tests.runtime.api.agent_model import WEATHER, AgentModel, call
 from tests.runtime.fakes import SHAPE, FakeTokenizer, expected_text
-from tests.runtime.gateway.fleet import until_generated
+from tests.runtime.gateway.fleet import table_of, until_generated
 from tests.runtime.gateway.outputs import output_of
 from tests.runtime.rig import until
 
@@ -105,7 +105,7 @@ async def test_a_reply_prefers_an_equal_replica_to_failing(fleet):
     first, unlike = await fleet.master(DELAY), await fleet.master(tokenizer=OtherTokenizer())
     equal = await fleet.master()
     unlike.kill(), equal.kill()
-    gateway = await fleet.gateway(first, unlike, equal)
+    gateway = await fleet.gateway(table=table_of(tested=[first, unlike, equal]))
     reply = asyncio.create_task(gateway.text("hello", 1500))
     await until_generated([first], 10)
     unlike.revive(), equal.revive()

@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import isnan
 from typing import Any, Protocol
 
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.logprobs import TokenBytes, logprobs_entry, token_text
 from cake_runtime.api.generation.output_blocks import joined
-from cake_runtime.api.generation.updates import UNSCORED, ReplyUpdate
+from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.api.text.parsers.parts import OutputPart
 
 Collect = Callable[[Iterator[Any]], Iterable[Any]]
@@ -121,10 +122,10 @@ class TextChoice:
             return None
         return {
             "tokens": collect(token_text(token_bytes(token)) for token, _ in update.scores),
-            "token_logprobs": [None if s is UNSCORED else s.logprob for _, s in update.scores],
+            "token_logprobs": [None if isnan(s.logprob) else s.logprob for _, s in update.scores],
             "top_logprobs": collect(
                 None
-                if score is UNSCORED
+                if isnan(score.logprob)
                 else {
                     token_text(token_bytes(t)): logprob
                     for t, logprob in [*score.top, (token, score.logprob)]

@@ -28,6 +28,7 @@ spec:
         - {name: Stages, type: string, jsonPath: .status.readyStages}
         - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Waiting For, type: string, jsonPath: '.status.waitingFor[0]', priority: 1}
         - {name: Endpoint, type: string, jsonPath: .status.endpoint, priority: 1}
         - name: Message
           type: string
@@ -205,6 +206,11 @@ spec:
                   format: int32
                   default: 1
                   minimum: 0
+                idleSeconds:
+                  description: Behind a CakeGateway, frees the GPUs after this long without a request, or sooner for a cluster that has requests. The next request wakes it.
+                  type: integer
+                  format: int32
+                  minimum: 1
                 placement:
                   description: Which devices to use. Any edit here, except of the grace period, replans from scratch.
                   type: object
@@ -506,7 +512,7 @@ spec:
                   type: integer
                   format: int64
                 phase:
-                  description: Inspecting, Pending, Starting, Loading, Ready, Stopped or Failed.
+                  description: Inspecting, Pending, Starting, Loading, Ready, Asleep, Stopped or Failed.
                   type: string
                 endpoint:
                   description: The API's address inside the Kubernetes cluster.
@@ -620,7 +626,21 @@ spec:
                       message: {type: string}
                 stoppedStages:
                   <<: *stages
-                  description: While replicas is 0, the plan to return to.
+                  description: While replicas is 0 or the cluster sleeps, the plan to return to.
+                sleep:
+                  description: Present while the cluster sleeps.
+                  type: object
+                  required: [since]
+                  properties:
+                    since: {type: string, format: date-time}
+                    gaveWayTo: {type: string, description: The cluster that needed its GPUs.}
+                waitingFor:
+                  description: While requests wait for the cluster, the holders of the GPUs that it needs.
+                  type: array
+                  items: {type: string}
+                keyed:
+                  description: Whether the masters last reported an API key that the spec does not show.
+                  type: boolean
                 skipped:
                   description: Nodes that the planner could not use, up to 100.
                   type: array

@@ -4,14 +4,14 @@ image:
   tag: ""
   pullPolicy: IfNotPresent
 
-# The image of masters and workers if a CakeCluster names none. A running cluster keeps its image.
+# The image of masters, workers and gateways whose spec names none. Running ones keep their image.
 runtimeImage:
   repository: cake-runtime
   tag: ""
   pullPolicy: IfNotPresent
 
 crds:
-  # Install and upgrade the CakeCluster and CakeJob CRDs. They are kept on uninstall.
+  # Install and upgrade the CakeCluster, CakeGateway and CakeJob CRDs. They are kept on uninstall.
   install: true
 
 # Replaces the name of the Deployment, its ServiceAccount and its roles.

@@ -1,4 +1,4 @@
-"""The Kubernetes operator for CakeClusters and CakeJobs, and the `kubectl cake` plugin."""
+"""The Kubernetes operator for CakeClusters, CakeGateways and CakeJobs, and `kubectl cake`."""
 
 from cake_operator.compat import RENAMES
 

@@ -39,7 +39,7 @@ def run(
         str,
         typer.Option(
             envvar="CAKE_RUNTIME_IMAGE",
-            help="The image of a CakeCluster or CakeJob that names none.",
+            help="The image of a CakeCluster, CakeGateway or CakeJob that names none.",
         ),
     ] = f"cake-runtime:{version('cake-operator')}",
     runtime_image_pull_policy: Annotated[
@@ -78,7 +78,10 @@ def run(
     ] = "",
     show_version: Annotated[bool, version_option("cake-operator")] = False,
 ) -> None:
-    """Run every namespace's CakeClusters and CakeJobs, with KUBECONFIG or the pod's account."""
+    """Run the CakeClusters, CakeGateways and CakeJobs of every namespace.
+
+    It logs in with KUBECONFIG, or with the pod's account.
+    """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for chatty in ("kopf", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -16,6 +16,8 @@ import kopf
 from aiohttp import web
 
 from cake_operator.clusters.reconcile import ClusterReconciler
+from cake_operator.gateways.reconcile import GatewayReconciler
+from cake_operator.health.gateways import GatewayPoller
 from cake_operator.health.masters import MasterPoller
 from cake_operator.jobs.reconcile import JobReconciler
 from cake_operator.kube.api import KubeClient, KubeError
@@ -24,8 +26,10 @@ from cake_operator.kube.informer import Informer, kopf_settings
 from cake_operator.kube.kinds import (
     CAKE_JOB,
     CLUSTER,
+    GATEWAY,
     WATCHED,
     ClusterKey,
+    GatewayKey,
     JobKey,
 )
 from cake_operator.kube.lease import LEASE_SECONDS, LeaderElection
@@ -144,12 +148,14 @@ async def _reconcile(
 ) -> None:
     """Lists only now, so that the ledger has all that the Lease's last holder promised."""
     store, queue = ObjectStore(own_namespace), WorkQueue[ClusterKey]()
-    job_queue = WorkQueue[JobKey]()
+    job_queue, gateway_queue = WorkQueue[JobKey](), WorkQueue[GatewayKey]()
     gpu_pod_informer = GpuPodInformer()
 
-    def enqueue(key: Key) -> None:
+    def enqueue(key: Key | GatewayKey) -> None:
         if isinstance(key, JobKey):
             job_queue.add(key)
+        elif isinstance(key, GatewayKey):
+            gateway_queue.add(key)
         else:
             queue.add(key)
 
@@ -160,11 +166,20 @@ async def _reconcile(
     async with aiohttp.ClientSession(connector=connector, middlewares=[election.fence]) as session:
         api = await connect(session, informer)
         masters = MasterPoller(session, queue.add)
-        reconciler = ClusterReconciler(api, store, ledger, masters, image, queue)
+        gateway_pods = GatewayPoller(session, gateway_queue.add)
+        reconciler = ClusterReconciler(api, store, ledger, masters, image, queue, gateway_pods)
+        gateways = GatewayReconciler(api, store, gateway_pods, image, gateway_queue, queue.add)
         jobs = JobReconciler(api, store, ledger, image, job_queue)
         informer.wake_jobs()
         jobs.wake_expiring()
         registry = informer.registry()
+
+        async def reconcile_cluster(key: ClusterKey) -> bool:
+            # All that a routing table shows causes a cluster's pass, or is written by one.
+            try:
+                return await reconciler.reconcile(key)
+            finally:
+                gateways.enqueue_all(key.namespace)
 
         async def work() -> None:
             await asyncio.gather(gpu_pod_informer.follow(api, ledger.gpu_pods_changed), serve())
@@ -173,16 +188,19 @@ async def _reconcile(
             await gpu_pod_informer.listed.wait()
             log.info("Serving CakeClusters in every namespace, with the image %s", image.name)
             measured = ReconcileMetrics(telemetry).measured
-            cluster_pass = measured(CLUSTER, reconciler.reconcile)
+            cluster_pass = measured(CLUSTER, reconcile_cluster)
             job_pass = measured(CAKE_JOB, jobs.reconcile)
+            gateway_pass = measured(GATEWAY, gateways.reconcile)
             passes = (queue.work(cluster_pass) for _ in range(PARALLEL_PASSES))
             job_passes = (job_queue.work(job_pass) for _ in range(PARALLEL_PASSES))
-            await asyncio.gather(informer.sweep(api), *passes, *job_passes)
+            gateway_passes = (gateway_queue.work(gateway_pass) for _ in range(PARALLEL_PASSES))
+            await asyncio.gather(informer.sweep(api), *passes, *job_passes, *gateway_passes)
 
         @kopf.on.cleanup(registry=registry)
         async def stop(**_: Any) -> None:
             working.cancel()
             masters.close()
+            gateway_pods.close()
 
         # The reconcilers and kopf share a task group, so that the process exits if either fails.
         async with asyncio.TaskGroup() as tasks:

@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from opentelemetry.trace import NoOpTracer
 
-from cake_operator.kube.kinds import ClusterKey, JobKey, Kind
+from cake_operator.kube.kinds import ClusterKey, GatewayKey, JobKey, Kind
 from cake_telemetry.sdk import METRICS_CONTENT_TYPE, Telemetry
 
-Key = TypeVar("Key", ClusterKey, JobKey)
+Key = TypeVar("Key", ClusterKey, GatewayKey, JobKey)
 
 RESULTS = SUCCESS, RETRY, ERROR = "success", "retry", "error"
 BUCKET_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -24,7 +24,7 @@ class ReconcileMetrics:
     def __init__(self, telemetry: Telemetry) -> None:
         self._tracer = telemetry.tracer if telemetry.wants("reconcile") else NoOpTracer()
         self._count = telemetry.meter.create_counter(
-            "cake.operator.reconciles", description="Passes over a CakeCluster or CakeJob."
+            "cake.operator.reconciles", description="Passes over a resource."
         )
         self._duration = telemetry.meter.create_histogram(
             "cake.operator.reconcile.duration",

@@ -87,12 +87,13 @@ def test_the_built_in_roles_gain_the_resources_in_their_namespace(plane, run):
     ]
     with running(aggregator, plane.folder / "aggregator.log"):
         eventually(lambda: who_may("watch", "cakejobs") == ["admin", "edit", "view"])
-    for resource in ("cakeclusters", "cakejobs"):
+    for resource in ("cakeclusters", "cakegateways", "cakejobs"):
         assert who_may("list", resource) == ["admin", "edit", "view"]
         assert who_may("create", resource) == who_may("delete", resource) == ["admin", "edit"]
         assert who_may("patch", resource, "status") == []
         assert who_may("list", resource, namespace="kube-system") == []
-    assert who_may("patch", "cakeclusters", "scale") == ["admin", "edit"]
+    for resource in ("cakeclusters", "cakegateways"):
+        assert who_may("patch", resource, "scale") == ["admin", "edit"]
 
 
 def test_the_api_server_accepts_the_guides_recipes_of_built_in_kinds(plane):

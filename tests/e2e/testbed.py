@@ -132,7 +132,7 @@ class Namespace:
         """Collects diagnostics for a failure: objects, Events and the end of each pod's log."""
         pods = self.kubectl("get", "pods", "--output=name").split()
         views = [
-            ["get", "cakeclusters,cakejobs,pods", "--output=wide"],
+            ["get", "cakeclusters,cakegateways,cakejobs,pods", "--output=wide"],
             ["events"],
             *(["logs", "--prefix", "--tail=40", pod] for pod in pods),
         ]

@@ -259,6 +259,7 @@ class World:
     def clear(self):
         self.plane.must("DELETE", path(CLUSTER, self.namespace))
         self.plane.must("DELETE", path(kinds.CAKE_JOB, self.namespace))
+        self.plane.must("DELETE", path(kinds.GATEWAY, self.namespace))
         # Pods are force-deleted, since no kubelet confirms their end and they would keep their
         # GPUs.
         self.plane.must("DELETE", path(kinds.STATEFUL_SET, self.namespace))

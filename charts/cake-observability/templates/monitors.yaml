@@ -3,6 +3,7 @@
 {{- $roles := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "master" "worker") }}
 {{- $selectors := dict
   "cake" (dict "matchExpressions" (list (dict "key" "cakecluster.io/cluster" "operator" "Exists") $roles))
+  "cake-gateway" (dict "matchExpressions" (list (dict "key" "cakecluster.io/gateway" "operator" "Exists")))
   "cake-operator" (dict "matchLabels" (dict "app.kubernetes.io/name" "cake-operator"))
   "exporters" (dict "matchLabels" (dict "app.kubernetes.io/name" "cake-observability")) }}
 {{- range (.Files.Get "files/prometheus/kubernetes.yaml" | fromYaml).scrape_configs }}

@@ -13,10 +13,10 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
   - apiGroups: [cakecluster.io]
-    resources: [cakeclusters, cakejobs]
+    resources: [cakeclusters, cakegateways, cakejobs]
     verbs: [get, list, watch]
   - apiGroups: [cakecluster.io]
-    resources: [cakeclusters/scale, cakeclusters/status, cakejobs/status]
+    resources: [cakeclusters/scale, cakeclusters/status, cakegateways/scale, cakegateways/status, cakejobs/status]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -29,8 +29,8 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
   - apiGroups: [cakecluster.io]
-    resources: [cakeclusters, cakejobs]
+    resources: [cakeclusters, cakegateways, cakejobs]
     verbs: [create, update, patch, delete, deletecollection]
   - apiGroups: [cakecluster.io]
-    resources: [cakeclusters/scale]
+    resources: [cakeclusters/scale, cakegateways/scale]
     verbs: [update, patch]

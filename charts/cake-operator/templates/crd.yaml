@@ -7,7 +7,7 @@ ours. One that differs would drop the fields that it lacks, so the user must han
 */ -}}
 {{- if .Values.crds.install }}
 {{- $outdated := list }}
-{{- range $file := list "cakejobs.yaml" "cakeclusters.yaml" }}
+{{- range $file := list "cakegateways.yaml" "cakejobs.yaml" "cakeclusters.yaml" }}
 {{- $crd := $.Files.Get (print "files/" $file) | fromYaml }}
 {{- if not $crd.spec }}
 {{- fail (printf "files/%s does not hold the CRD. It is a symbolic link: clone with `git clone -c core.symlinks=true`, or copy crds/%s over it." $file $file) }}

@@ -7,10 +7,10 @@ metadata:
     {{- include "cake-operator.labels" . | nindent 4 }}
 rules:
   - apiGroups: [cakecluster.io]
-    resources: [cakeclusters, cakejobs]
+    resources: [cakeclusters, cakegateways, cakejobs]
     verbs: [list, watch]
   - apiGroups: [cakecluster.io]
-    resources: [cakeclusters/status, cakejobs/status]
+    resources: [cakeclusters/status, cakegateways/status, cakejobs/status]
     verbs: [patch]
   # For a CakeJob's ttlSecondsAfterFinished.
   - apiGroups: [cakecluster.io]
@@ -32,7 +32,7 @@ rules:
     resourceNames: [nvidia]
     verbs: [list, watch]
 
-  # What a CakeCluster or CakeJob owns. `get` shows whether a name is taken by something else.
+  # What these resources own. `get` shows whether a name is taken by something else.
   - apiGroups: [""]
     resources: [configmaps, persistentvolumeclaims, services]
     verbs: [get, list, watch, create, patch, delete]
@@ -52,14 +52,14 @@ rules:
     resources: [resourceclaimtemplates]
     verbs: [get, list, watch, create, patch, delete]
 
-  # Each cluster's key is written once and never read back.
+  # Each cluster's or gateway's key is written once and never read back.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
 
-  # Any pod may hold a GPU. `patch` makes a master see its new topology at once, and labels the
-  # masters that serve. `delete` replaces a stuck worker, or a master on a dead node. `create` is
-  # only for dry runs, which show whether a new pod would be admitted.
+  # Any pod may hold a GPU. `patch` makes a master or a gateway see its new ConfigMap at once, and
+  # labels the masters that serve. `delete` replaces a stuck worker, or a master on a dead node.
+  # `create` is only for dry runs, which show whether a new pod would be admitted.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, create, patch, delete]

@@ -1,23 +1,12 @@
 """A CakeCluster as the API server stores it, with its typed spec and status."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import msgspec
 
-from cake_operator.kube.drift import stamped
-from cake_operator.kube.kinds import (
-    CLUSTER,
-    CLUSTER_LABEL,
-    MANAGED,
-    ROLE_LABEL,
-    ClusterKey,
-    Kind,
-    Object,
-    digest,
-    name_of,
-)
+from cake_operator.kube.kinds import CLUSTER, CLUSTER_LABEL, ClusterKey, Object, digest
+from cake_operator.kube.owner import Owner
 from cake_operator.kube.version_skew import known_part
 from cake_planner.errors import CakeError
 from cake_planner.schema.spec import ClusterSpec, parse_spec
@@ -44,31 +33,15 @@ class VerbatimSpec(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class CakeCluster:
+class CakeCluster(Owner):
     """One version of the resource. Its spec and status are each parsed once, on first use."""
 
-    manifest: Object
-
-    @property
-    def name(self) -> str:
-        return name_of(self.manifest)
-
-    @property
-    def namespace(self) -> str:
-        return str(self.manifest["metadata"]["namespace"])
+    KIND = CLUSTER
+    LABEL = CLUSTER_LABEL
 
     @property
     def key(self) -> ClusterKey:
         return ClusterKey(self.namespace, self.name)
-
-    @property
-    def uid(self) -> str:
-        return str(self.manifest["metadata"]["uid"])
-
-    @property
-    def reference(self) -> Object:
-        kind = {"apiVersion": CLUSTER.api_version, "kind": CLUSTER.name}
-        return kind | {"name": self.name, "uid": self.uid}
 
     @cached_property
     def parsed_spec(self) -> ClusterSpec:
@@ -103,6 +76,18 @@ class CakeCluster:
         return digest([inspection and inspection.shape, types, sizes])
 
     @property
+    def idle_seconds(self) -> int | None:
+        try:
+            return self.parsed_spec.idle_seconds
+        except CakeError:
+            return None
+
+    @property
+    def uses_default_image(self) -> bool:
+        spec = self.verbatim_spec  # The status reports the image even while the spec is invalid.
+        return not (spec.worker.image and spec.master.image)
+
+    @property
     def model_claim_name(self) -> str | None:
         """The PersistentVolumeClaim that holds the model, if a valid spec names one."""
         try:
@@ -115,20 +100,3 @@ class CakeCluster:
     @cached_property
     def _known_part(self) -> tuple[Object, list[str]]:
         return known_part(self.manifest["spec"])
-
-    def selector(self, role: str) -> dict[str, str]:
-        return {CLUSTER_LABEL: self.name, ROLE_LABEL: role}
-
-    def own(
-        self, kind: Kind, name: str, role: str, annotations: Mapping[str, str] = {}, **body: Object
-    ) -> Object:
-        """Builds an object with this cluster's labels and owner reference."""
-        metadata = {
-            "name": name,
-            "namespace": self.namespace,
-            "labels": self.selector(role) | MANAGED,
-            "ownerReferences": [self.reference | {"controller": True}],
-            **({"annotations": dict(annotations)} if annotations else {}),
-        }
-        head = {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata}
-        return stamped(head | body)

@@ -16,7 +16,8 @@ def context_to_keep(cluster: CakeCluster, corrections: Sequence[MemoryCorrection
     if not status.served_context and list(corrections) != list(status.corrections):
         return 0  # It was chosen for memory that is not there, and must not cost a device.
     is_replanned = status.placement_digest != cluster.placement_digest
-    return max(status.context, status.served_context * is_replanned)
+    # A cluster that wakes has no master that a longer context would restart.
+    return max(status.context, status.served_context * (is_replanned or not status.stages))
 
 
 def with_served_context(cluster: CakeCluster, status: ClusterStatus) -> ClusterStatus:

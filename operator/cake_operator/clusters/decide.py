@@ -9,7 +9,15 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from cake_operator.clusters import corrections, features, images, inspection, planning, scale_up
+from cake_operator.clusters import (
+    corrections,
+    features,
+    images,
+    inspection,
+    planning,
+    preemption,
+    scale_up,
+)
 from cake_operator.clusters.claims import check_claim, is_single_node
 from cake_operator.clusters.cluster import CakeCluster
 from cake_operator.clusters.context import context_to_keep, with_served_context
@@ -24,24 +32,35 @@ from cake_operator.clusters.lost_nodes import LostNodes, assess
 from cake_operator.clusters.observed import Observed
 from cake_operator.clusters.planning import PlanInputs, Planner
 from cake_operator.clusters.serving import serve
+from cake_operator.clusters.sleep import AWAKE, SleepDecision, new_sleep
+from cake_operator.gateways.access import names_key
 from cake_operator.kube.kinds import CLAIM, JOB, ROLE_LABEL, STATEFUL_SET, Object, dig, name_of
 from cake_operator.resources.pods import Image
 from cake_operator.resources.services import shared_objects
 from cake_planner.errors import CakeError
 from cake_planner.inventory.nodes import read_fleet
+from cake_planner.inventory.occupancy import NOTHING_HELD
 from cake_planner.model.shape import ModelShape
 from cake_planner.placement.cluster import NoFit, no_fit
-from cake_planner.schema.status import ClusterStatus, SkippedStatus
+from cake_planner.schema.status import ClusterStatus, SkippedStatus, SleepStatus
 
 __all__ = ["MOST_SKIPPED_LISTED", "OLD_PLAN_RUNS", "Decision", "decide"]
 
+MOST_HOLDERS_LISTED = 16
+
 
 def decide(
-    cluster: CakeCluster, observed: Observed, default_image: Image, planner: Planner = planning.plan
+    cluster: CakeCluster,
+    observed: Observed,
+    default_image: Image,
+    planner: Planner = planning.plan,
+    sleep: SleepDecision = AWAKE,
 ) -> Decision:
     """Plans or replans. If that fails only Jobs are deleted, so a bad edit takes nothing down."""
     image = images.choose(cluster, observed, default_image)
     kept = _last_plan(cluster.parsed_status)
+    if sleep.asleep:
+        kept = structs.replace(kept, sleep=cluster.parsed_status.sleep)
     jobs = [item for (kind, _), item in observed.owned.items() if kind == JOB.name]
     # An edit of the placement, or `kubectl cake replan`, discards the stages and the corrections.
     is_current = cluster.parsed_status.placement_digest == cluster.placement_digest
@@ -53,13 +72,13 @@ def decide(
         lost = assess(cluster, spec.placement, stages, observed)
         corrected = corrections.revise(cluster, spec.placement, corrected, observed)
         if not spec.replicas:
-            decision = _stop(cluster, observed, kept)
+            decision = _stop(cluster, observed)
         else:
             check_claim(cluster, observed.claim)
             shape = inspection.recorded_shape(cluster)
             if shape is None or inspection.is_outdated(cluster, observed, image):
                 decision = _inspect(cluster, observed, image, kept, jobs)
-            elif lost.hold:
+            elif lost.hold and not sleep.asleep:
                 raise lost.hold
             else:
                 level = inspection.feature_level(cluster, observed)
@@ -76,10 +95,19 @@ def decide(
                     lost.serving,
                     context_to_keep(cluster, corrected),
                 )
-                decision = serve(cluster, inputs, planner, observed, image)
+                if sleep.asleep:
+                    decision = _sleep(cluster, inputs, planner, observed, sleep.asleep)
+                elif sleep.is_wanted and (
+                    found := preemption.find(inputs, sleep.idle_holders, planner)
+                ):
+                    decision = _wait_for(found, kept, jobs)
+                else:
+                    decision = serve(cluster, inputs, planner, observed, image)
     except NoFit as error:
         status = structs.replace(kept, skipped=listed(error.skipped))
         decision = Decision(status, obsolete=jobs, blocker=error)
+        if inputs and sleep.sleeps_without_room and _only_lacks_free_gpus(inputs):
+            decision = _stop(cluster, observed, new_sleep(observed.now))
     except CakeError as error:
         decision = Decision(kept, obsolete=jobs, blocker=error)
     decision = _with_placeholders(cluster, decision, inputs, observed, image)
@@ -92,6 +120,7 @@ def decide(
         notes=notes + images.notes_on(cluster, image, default_image),
         lost=lost.entries,
         corrections=corrected,
+        keyed=_has_unnamed_key(cluster, observed),
     )
     return replace(decision, status=with_served_context(cluster, status), lost_nodes=lost)
 
@@ -111,13 +140,59 @@ def _last_plan(status: ClusterStatus) -> ClusterStatus:
     )
 
 
-def _stop(cluster: CakeCluster, observed: Observed, status: ClusterStatus) -> Decision:
-    """Scales to zero. The plan is saved, so workers later return to their weight caches."""
-    objects = shared_objects(cluster)
+def _stop(cluster: CakeCluster, observed: Observed, sleep: SleepStatus | None = None) -> Decision:
+    """Removes the pods. The plan is saved, so workers later return to their weight caches."""
+    objects, status = shared_objects(cluster), _last_plan(cluster.parsed_status)
     saved = status.stages or status.stopped_stages
     obsolete = [item for item in unwanted(objects, observed) if item["kind"] != CLAIM.name]
-    status = structs.replace(status, stages=[], stopped_stages=saved, notes=[])
+    status = structs.replace(status, stages=[], stopped_stages=saved, notes=[], sleep=sleep)
     return Decision(status, objects, obsolete)
+
+
+def _sleep(
+    cluster: CakeCluster,
+    inputs: PlanInputs,
+    planner: Planner,
+    observed: Observed,
+    sleep: SleepStatus,
+) -> Decision:
+    """A spec with which it could not wake is reported now, and not at the next request."""
+    decision = _stop(cluster, observed, sleep)
+    try:
+        planner(replace(inputs, held=NOTHING_HELD))
+    except CakeError as error:
+        # An autoscaler removes the nodes of a sleeping cluster, and adds them when it wakes.
+        if not (isinstance(error, NoFit) and inputs.spec.scale_up):
+            return replace(decision, blocker=error)
+    return decision
+
+
+def _only_lacks_free_gpus(inputs: PlanInputs) -> bool:
+    """With `scaleUp` it lacks nodes, and goes on asking for them."""
+    if inputs.spec.scale_up or not inputs.held.queues:
+        return False
+    try:
+        return bool(planning.plan(replace(inputs, held=NOTHING_HELD)))
+    except CakeError:
+        return False
+
+
+def _wait_for(found: preemption.Preemption, status: ClusterStatus, jobs: list[Object]) -> Decision:
+    names = ", ".join(found.holders[:MOST_HOLDERS_LISTED])
+    message = f"requests wait for the GPUs of {names}; "
+    if found.nominated:
+        message += "idle clusters are giving way"
+    else:
+        message += "only a cluster with idleSeconds and no open request gives way"
+    status = structs.replace(status, waiting_for=found.holders)
+    blocker = NoFit(message, "WaitingForGPUs", ())
+    return Decision(status, obsolete=jobs, blocker=blocker, nominated=found.nominated)
+
+
+def _has_unnamed_key(cluster: CakeCluster, observed: Observed) -> bool:
+    """The status keeps it, since a gateway must also know it while no master runs."""
+    reported = [answer.keyed for answer in observed.answers.values() if answer]
+    return any(reported or [cluster.parsed_status.keyed]) and not names_key(cluster)
 
 
 def _inspect(
@@ -168,7 +243,8 @@ def _with_placeholders(
     bound = {name_of(pod) for pod in observed.pods if dig(pod, "spec", "nodeName")}
     workers = (item for item in decision.objects if item["kind"] == STATEFUL_SET.name)
     is_settled = all(f"{name_of(worker)}-0" in bound for worker in workers)
-    if not (decision.wants_devices and is_settled and (limits := cluster.parsed_spec.scale_up)):
+    is_short = decision.wants_devices and not decision.nominated
+    if not (is_short and is_settled and (limits := cluster.parsed_spec.scale_up)):
         return replace(decision, obsolete=[*obsolete, *old])
     # A model on a volume needs one node before its size is known.
     if missing := scale_up.missing_gpus(inputs, limits) if inputs else 1:

@@ -10,7 +10,7 @@ from cake_operator.clusters.observed import Observed
 from cake_operator.kube.kinds import BUDGET, Object, name_of
 from cake_planner.errors import CakeError
 from cake_planner.placement.cluster import NoFit
-from cake_planner.schema.status import ClusterStatus, SkippedStatus
+from cake_planner.schema.status import ClusterStatus, SkippedStatus, StageStatus
 
 MOST_SKIPPED_LISTED = 100
 OLD_PLAN_RUNS = "the pods of the last plan are left running until a new one can be made"
@@ -33,6 +33,8 @@ class Decision:
     """All the StatefulSets and Deployments of the plan, including those that wait their turn."""
     rollout: CakeError | None = None
     """Why some pipeline still runs an earlier spec."""
+    nominated: list[StageStatus] = field(default_factory=list)
+    """The stages to reserve on the GPUs of the clusters that are asked to give way."""
 
     @property
     def wants_devices(self) -> bool:

@@ -30,6 +30,8 @@ def _used_fields(spec: ClusterSpec) -> Iterator[tuple[str, FeatureLevel]]:
         yield "model.kvCacheDtype", FeatureLevel.KV_CACHE_SPECS
     if spec.placement.expert_offload:
         yield "placement.expertOffload", FeatureLevel.KV_CACHE_SPECS
+    if spec.idle_seconds:
+        yield "idleSeconds", FeatureLevel.GATEWAY
     given = {argument.partition("=")[0] for argument in spec.master.args}
     for flag, level in _MASTER_FLAGS.items():
         if flag in given:

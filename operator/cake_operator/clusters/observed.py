@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from cake_operator.clusters.cluster import CakeCluster
@@ -23,6 +23,7 @@ from cake_operator.kube.kinds import (
     controller_uid,
     name_of,
 )
+from cake_operator.kube.owner import Owner
 from cake_operator.kube.store import ObjectStore
 from cake_operator.resources.profiles import NAME as PROFILES
 from cake_operator.resources.profiles import profiles_in
@@ -68,27 +69,29 @@ class Observed:
         return {pod["metadata"]["uid"] for state in states if state and (pod := state.pod)}
 
 
-def observe(store: ObjectStore, cluster: CakeCluster) -> Observed:
-    claim = cluster.model_claim_name
+def observe_parts(store: ObjectStore, owner: Owner, subject: str) -> Observed:
+    """Only the nodes, and the objects, pods and Events that the store has under `subject`."""
     owned = {
         (kind.name, name_of(item)): item
         for kind in OWNED
-        for item in store.find(kind, cluster.namespace, cluster.name)
-        if controller_uid(item) == cluster.uid
+        for item in store.find(kind, owner.namespace, subject)
+        if controller_uid(item) == owner.uid
     }
-    pods = store.find(POD, cluster.namespace, cluster.name)
-    return Observed(
-        nodes=store.nodes(),
-        owned=owned,
-        pods=pods,
-        events=[
-            event
-            for item in (*pods, *owned.values())
-            for event in store.find(EVENT, cluster.namespace, item["metadata"]["uid"])
-        ],
+    pods = store.find(POD, owner.namespace, subject)
+    events = [
+        event
+        for item in (*pods, *owned.values())
+        for event in store.find(EVENT, owner.namespace, item["metadata"]["uid"])
+    ]
+    return Observed(store.nodes(), owned, pods, events, None, False, datetime.now(UTC))
+
+
+def observe(store: ObjectStore, cluster: CakeCluster) -> Observed:
+    claim = cluster.model_claim_name
+    return replace(
+        observe_parts(store, cluster, cluster.name),
         claim=store.get(CLAIM, cluster.namespace, claim) if claim else None,
         nvidia_runtime=store.get(RUNTIME_CLASS, "", NVIDIA_RUNTIME) is not None,
-        now=datetime.now(UTC),
         storage_classes=store.every(STORAGE_CLASS),
         mixed=dict(store.mixed_gpus.mixed),
         profiles=profiles_in(store.get(CONFIG_MAP, store.own_namespace, PROFILES)),

@@ -5,7 +5,6 @@ import logging
 from collections import defaultdict
 from dataclasses import replace
 from datetime import UTC, datetime
-from http import HTTPStatus
 
 import aiohttp
 import msgspec
@@ -18,26 +17,25 @@ from cake_operator.clusters.decide import Decision, decide
 from cake_operator.clusters.live import live_pipelines
 from cake_operator.clusters.observed import Observed, observe
 from cake_operator.clusters.planning import CachedPlanner
+from cake_operator.clusters.sleep_tracker import SleepTracker
+from cake_operator.health.gateways import GatewayPoller
 from cake_operator.health.masters import MasterPoller
 from cake_operator.health.readiness import PROGRESS, PipelineHealth, Readiness
 from cake_operator.health.routing import routing_patches
 from cake_operator.health.status import events_for, status_of
-from cake_operator.kube.api import REFUSALS, KubeClient, KubeError, explained
-from cake_operator.kube.drift import covers
+from cake_operator.kube.api import REFUSALS, KubeClient, KubeError
 from cake_operator.kube.kinds import (
     BUDGET,
     CLUSTER,
-    CLUSTER_LABEL,
     SERVICE,
     TOPOLOGY_ANNOTATION,
     ClusterKey,
     Object,
-    controller_uid,
-    dig,
     name_of,
 )
 from cake_operator.kube.store import ObjectStore
 from cake_operator.kube.workqueue import WorkQueue
+from cake_operator.kube.writer import ObjectWriter
 from cake_operator.ledger import GpuLedger
 from cake_operator.resources import keys
 from cake_operator.resources.pods import Image
@@ -60,13 +58,17 @@ class ClusterReconciler:
         masters: MasterPoller,
         image: Image,
         queue: WorkQueue[ClusterKey],
+        gateways: GatewayPoller | None = None,
     ) -> None:
         self._api = api
         self._store = store
+        self._writer = ObjectWriter(api, store)
         self._ledger = ledger
         self._masters = masters
         self._image = image
         self._queue = queue
+        gateways = gateways or GatewayPoller(masters.session, lambda _: None)
+        self._sleep = SleepTracker(store, ledger, masters, gateways, queue.add)
         self._planners: dict[ClusterKey, CachedPlanner] = defaultdict(CachedPlanner)
         self._admission: dict[ClusterKey, AdmissionCheck] = defaultdict(lambda: AdmissionCheck(api))
 
@@ -77,6 +79,7 @@ class ClusterReconciler:
             await self._masters.follow(key, {})
             self._planners.pop(key, None)
             self._admission.pop(key, None)
+            self._sleep.forget(key)
             self._ledger.release(key)
             return True
         try:
@@ -86,27 +89,35 @@ class ClusterReconciler:
             return False
 
     async def _pass(self, key: ClusterKey, cluster: CakeCluster) -> bool:
+        sleep = await self._sleep.review(cluster)
         async with self._ledger.planning_lock:
+            sleep = replace(sleep, idle_holders=self._sleep.idle_holders(key))
             observed = observe(self._store, cluster)
             # A pass that fails may leave the poll of a master that has since been replaced.
             answers = self._masters.answers(key, observed.deployed_pods)
             observed = replace(observed, held=self._ledger.held(key), answers=answers)
             planner = self._planners[key]
-            decision = await asyncio.to_thread(decide, cluster, observed, self._image, planner)
-            self._ledger.reserve(cluster, decision.status.stages, decision.wants_devices)
+            decision = await asyncio.to_thread(
+                decide, cluster, observed, self._image, planner, sleep
+            )
+            reserved = self._sleep.record(cluster, observed, sleep, decision)
+            self._ledger.reserve(cluster, reserved, decision.wants_devices)
         await self._delete(key, decision.lost_nodes.stranded, force=True)
         refusal, secret = None, cluster.parsed_status.cluster_key_secret
         try:
             await self._admission[key].check(decision.workloads, observed)
         except CakeError as error:
             refusal, decision = error, decision.refused(cluster, error)
-            self._ledger.reserve(cluster, decision.status.stages, wants_more=False)
+            reserved = self._sleep.record(cluster, observed, sleep, decision)
+            self._ledger.reserve(cluster, reserved, wants_more=False)
         budget, budget_seconds = disruption.budget(cluster, decision.status, observed)
         try:
             await self._set_budget(cluster, budget, observed)
-            secret = await self._make_key(cluster, keys.secret_name(cluster, observed.pods))
+            if (name := keys.secret_name(cluster, observed.pods)) != secret:
+                await self._writer.create_secret(cluster, keys.new_secret(cluster, name))
+                secret = name
             for wanted in decision.objects:
-                await self._apply(
+                await self._writer.apply(
                     cluster, wanted, observed.owned.get((wanted["kind"], name_of(wanted)))
                 )
             await self._delete(key, decision.obsolete)
@@ -118,7 +129,7 @@ class ClusterReconciler:
         live = live_pipelines(cluster, observed)
         is_finishing = any(live[entry.pipeline].route for entry in status.draining)
         timers = decision.lost_nodes.seconds_left, budget_seconds, is_finishing * DRAIN_POLL_SECONDS
-        if seconds := min(filter(None, timers), default=None):
+        if seconds := min(filter(None, (*timers, sleep.recheck_seconds)), default=None):
             self._queue.add_later(key, seconds)
 
         readiness = await self._route(key, cluster, status)
@@ -136,7 +147,7 @@ class ClusterReconciler:
     ) -> None:
         live = [item for (kind, _), item in observed.owned.items() if kind == BUDGET.name]
         if budget:
-            await self._apply(cluster, budget, next(iter(live), None))
+            await self._writer.apply(cluster, budget, next(iter(live), None))
         else:
             await self._delete(cluster.key, live)
 
@@ -164,34 +175,9 @@ class ClusterReconciler:
         answers = await self._masters.follow(key, pods)
         for number, answer in answers.items():
             if answer and answer.topology != pipelines[number].topology:
-                await self._refresh_topology(pods[number], pipelines[number].topology)
+                topology = pipelines[number].topology
+                await self._writer.refresh_volumes(pods[number], TOPOLOGY_ANNOTATION, topology)
         return Readiness.of(pipelines, answers)
-
-    async def _make_key(self, cluster: CakeCluster, name: str) -> str:
-        """Creates the Secret with the cluster key if needed, and returns its name."""
-        if name == cluster.parsed_status.cluster_key_secret:
-            return name
-        try:
-            await self._api.create(keys.new_secret(cluster, name))
-            log.info("%s/%s: created Secret %s", cluster.namespace, cluster.name, name)
-        except KubeError as error:
-            # A conflict means that an earlier pass created it, but failed to write the status.
-            if error.status != HTTPStatus.CONFLICT:
-                raise explained(error, f"Secret {name}") from None
-        return name
-
-    async def _apply(self, cluster: CakeCluster, wanted: Object, live: Object | None) -> None:
-        if live and covers(live, wanted):
-            return
-        what = f"{wanted['kind']} {name_of(wanted)}"
-        if not live and _is_foreign(await self._api.get(wanted), cluster):
-            advice = "delete it, or give the CakeCluster another name"
-            raise CakeError(f"the {what} belongs to something else; {advice}", "NameTaken")
-        try:
-            self._store.put(await self._api.apply(wanted))
-        except KubeError as error:
-            raise explained(error, what) from None
-        log.info("%s/%s: applied %s", cluster.namespace, cluster.name, what)
 
     async def _delete(self, key: ClusterKey, items: list[Object], force: bool = False) -> None:
         for item in items:
@@ -199,11 +185,6 @@ class ClusterReconciler:
             self._store.drop(item)
             log.info("%s: deleted %s %s", key, item["kind"], name_of(item))
             self._queue.add(key)
-
-    async def _refresh_topology(self, pod: Object, topology: str) -> None:
-        """Annotates the pod, so the kubelet refreshes its ConfigMap now instead of in a minute."""
-        if dig(pod, "metadata", "annotations", TOPOLOGY_ANNOTATION) != topology:
-            self._store.put(await self._api.annotate(pod, TOPOLOGY_ANNOTATION, topology))
 
     async def _report(
         self,
@@ -238,11 +219,3 @@ def _with_scheduler(blocker: CakeError | None, stuck: CakeError | None) -> CakeE
     if blocker and blocker.reason == "NoFit" and stuck:
         return CakeError(f"{str(stuck)[:400]}; {blocker}", blocker.reason)
     return blocker
-
-
-def _is_foreign(item: Object | None, cluster: CakeCluster) -> bool:
-    """Objects orphaned by a deleted cluster of the same name are not foreign, and are adopted."""
-    if item is None or controller_uid(item) == cluster.uid:
-        return False
-    label = dig(item, "metadata", "labels", CLUSTER_LABEL)
-    return controller_uid(item) is not None or label != cluster.name

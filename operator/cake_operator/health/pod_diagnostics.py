@@ -37,7 +37,7 @@ RANK_ERROR = re.compile(r"(?:\[rank\d+\]: *)?(?:error: (.+)|([\w.]*(?:Error|Exce
 
 @dataclass(frozen=True)
 class WorkloadState:
-    """The current state of a StatefulSet, Deployment or Job that has one pod."""
+    """The current state of a StatefulSet, Deployment or Job, judged by its newest pod."""
 
     controller: Object
     pods: Sequence[Object]
@@ -54,8 +54,12 @@ class WorkloadState:
     @property
     def pod(self) -> Object | None:
         """The newest pod of the current template. Pods of older templates are ignored."""
-        current = (pod for pod in self.pods if self._is_current(pod) and not _is_leaving(pod))
+        current = self.current_pods
         return max(current, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+
+    @property
+    def current_pods(self) -> list[Object]:
+        return [pod for pod in self.pods if self._is_current(pod) and not _is_leaving(pod)]
 
     @property
     def ready(self) -> bool:

@@ -23,6 +23,8 @@ PROGRESS = {
     "Updating": "Loading",
     "Serving": "Ready",
     "ScaledToZero": "Stopped",
+    "Asleep": "Asleep",
+    "WaitingForGPUs": "Pending",
 }
 """The phase for each reason that is not a fault."""
 _LONGEST_BOTTLENECK = 256
@@ -173,7 +175,7 @@ def status_summary(answer: MasterStatus | None) -> object:
 def _summary(answer: MasterStatus) -> object:
     stages = [(s.name, s.state, s.available_bytes, s.lost_paths) for s in answer.stages]
     messages = str(_unready_master(answer)), answer.bottleneck and answer.bottleneck.message
-    return answer.state, answer.reason, answer.topology, stages, messages
+    return answer.state, answer.reason, answer.topology, answer.keyed, stages, messages
 
 
 def _unready_master(answer: MasterStatus) -> CakeError:

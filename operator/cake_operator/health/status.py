@@ -5,13 +5,15 @@ from msgspec import structs
 from cake_operator.clusters import corrections
 from cake_operator.clusters.cluster import CakeCluster
 from cake_operator.clusters.decision import Decision
+from cake_operator.gateways.gateway import CakeGateway
 from cake_operator.health.readiness import PROGRESS, Readiness
 from cake_operator.kube.api import MANAGER
 from cake_operator.kube.kinds import EVENT, Object
+from cake_operator.kube.owner import Owner
 from cake_operator.resources.objects import by_pipeline
 from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import API_PORT
-from cake_planner.schema.status import ClusterStatus, Condition, describe_split
+from cake_planner.schema.status import ClusterStatus, Condition, SleepStatus, describe_split
 
 LONGEST_MESSAGE = 1024
 STOPPED = CakeError("replicas is 0, so no pod runs; scale it up to serve again", "ScaledToZero")
@@ -27,18 +29,21 @@ def status_of(
     now: str,
 ) -> ClusterStatus:
     stages = [structs.replace(s, ready=s.name in readiness.stages) for s in decision.status.stages]
-    endpoint = f"http://{cluster.name}.{cluster.namespace}.svc:{API_PORT}"
-    split = f"layers {describe_split(stages)}" if stages else str(STOPPED)
+    endpoint, sleep = endpoint_of(cluster), decision.status.sleep
+    no_pods = _asleep(sleep) if sleep else STOPPED
+    # Falling asleep leaves the plan as it is, so it causes no Event about the split.
+    plan = decision.status.stopped_stages if sleep else stages
+    split = f"layers {describe_split(plan)}" if plan else str(no_pods)
     waiting = readiness.waiting
     context, has_served = decision.status.context, bool(stages and not waiting)
     serving = f"serving at {endpoint}" + f" with a context of {context} tokens" * bool(context)
-    done = ("Serving", serving) if stages else (STOPPED.reason, str(STOPPED))
-    planned = _condition(
+    done = ("Serving", serving) if stages else (no_pods.reason, str(no_pods))
+    planned = condition_of(
         cluster, "Planned", decision.blocker or decision.shortfall, ("Planned", split), now
     )
-    ready = _condition(cluster, "Ready", waiting, done, now)
+    ready = condition_of(cluster, "Ready", waiting, done, now)
     # kstatus, which Helm and Flux follow, reads a true Ready as done and a true Stalled as failed.
-    stalled = _condition(cluster, "Stalled", None, (ready.reason, ready.message), now)
+    stalled = condition_of(cluster, "Stalled", None, (ready.reason, ready.message), now)
     image = decision.status.runtime_image
     return structs.replace(
         decision.status,
@@ -58,9 +63,20 @@ def status_of(
     )
 
 
+def endpoint_of(owner: Owner) -> str:
+    return f"http://{owner.name}.{owner.namespace}.svc:{API_PORT}"
+
+
+def _asleep(sleep: SleepStatus) -> CakeError:
+    cause = f"gave way to {sleep.gave_way_to}" if sleep.gave_way_to else "has no requests"
+    return CakeError(f"it {cause}, and sleeps until a request comes through a gateway", "Asleep")
+
+
 def events_for(cluster: CakeCluster, status: ClusterStatus, now: str) -> list[Object]:
-    """An Event for each new reason, new split and new memory correction."""
+    """An Event for each new reason, new split and new memory correction, and for waking."""
     changes = corrections.new_warnings(cluster, status)
+    if (slept := cluster.parsed_status.sleep) and not status.sleep and status.phase != "Stopped":
+        changes["Waking"] = f"it has slept since {slept.since}"
     for new in status.conditions[:2]:  # Stalled only repeats Ready.
         old = cluster.parsed_status.condition(new.type)
         # The message of the reason Planned lists the split.
@@ -70,7 +86,7 @@ def events_for(cluster: CakeCluster, status: ClusterStatus, now: str) -> list[Ob
             changes[new.reason] = new.message
     subject = cluster.reference | {"namespace": cluster.namespace}
     return [
-        event_about(subject, reason, message, reason == "Planned" or reason in PROGRESS, now)
+        event_about(subject, reason, message, reason in ("Planned", "Waking", *PROGRESS), now)
         for reason, message in changes.items()
     ]
 
@@ -95,8 +111,12 @@ def phase_of(reason: str) -> str:
     return PROGRESS.get(reason, "Pending" if reason in SHORTAGES else "Failed")
 
 
-def _condition(
-    cluster: CakeCluster, name: str, error: CakeError | None, success: tuple[str, str], now: str
+def condition_of(
+    cluster: CakeCluster | CakeGateway,
+    name: str,
+    error: CakeError | None,
+    success: tuple[str, str],
+    now: str,
 ) -> Condition:
     reason, message = (error.reason, str(error)) if error else success
     value = str(error is None)

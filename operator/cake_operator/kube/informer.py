@@ -23,6 +23,7 @@ from cake_operator.kube.kinds import (
     CLUSTER,
     DRA_KINDS,
     EVENT,
+    GATEWAY,
     KINDS,
     NODE,
     POD,
@@ -30,13 +31,14 @@ from cake_operator.kube.kinds import (
     RESOURCE_SLICE,
     WATCHED,
     ClusterKey,
+    GatewayKey,
     JobKey,
     Kind,
     Object,
     dig,
     name_of,
 )
-from cake_operator.kube.store import ObjectStore, cluster_of, job_of
+from cake_operator.kube.store import ObjectStore, cluster_of, gateway_of, job_of
 from cake_operator.ledger import GpuLedger, Key
 from cake_planner.errors import CakeError
 from cake_planner.inventory.occupancy import ENDED
@@ -52,10 +54,10 @@ log = logging.getLogger(__name__)
 
 
 class Informer:
-    """Keeps the object store current, and queues the clusters and jobs that a change affects."""
+    """Keeps the object store current, and queues the resources that a change affects."""
 
     def __init__(
-        self, store: ObjectStore, ledger: GpuLedger, enqueue: Callable[[Key], None]
+        self, store: ObjectStore, ledger: GpuLedger, enqueue: Callable[[Key | GatewayKey], None]
     ) -> None:
         self._ledger = ledger
         self._store = store
@@ -80,11 +82,13 @@ class Informer:
                 for item in page["items"]:
                     self._first_listed.add(item["metadata"]["uid"])
                     self._store.put(item | {"apiVersion": kind.api_version, "kind": kind.name})
-                    if kind is CLUSTER:
+                    if kind in (CLUSTER, GATEWAY):
                         self._wake(item)
         except KubeError as error:
-            if not (kind in DRA_KINDS and error.status == HTTPStatus.NOT_FOUND):
+            if not (kind in (*DRA_KINDS, GATEWAY) and error.status == HTTPStatus.NOT_FOUND):
                 raise
+            if kind is GATEWAY:
+                log.warning("There is no CakeGateway CRD; to use gateways, install it and restart")
             self._kinds.remove(kind)
 
     async def sweep(self, api: KubeClient) -> None:
@@ -123,15 +127,17 @@ class Informer:
             self._enqueue(ClusterKey(namespace, name_of(item)))
         elif kind is CAKE_JOB:
             self._enqueue(JobKey(namespace, name_of(item)))
-        elif job := job_of(item):
-            self._enqueue(job)
+        elif kind is GATEWAY:
+            self._enqueue(GatewayKey(namespace, name_of(item)))
+        elif key := job_of(item) or gateway_of(item):
+            self._enqueue(key)
         elif owner := cluster_of(item):
             self._enqueue(ClusterKey(namespace, owner))
         elif kind is EVENT:
             about = item["involvedObject"]
             subject = KINDS.get(about.get("kind"))
             held = subject and self._store.find_uid(subject, about.get("uid"))
-            if held and (cluster_of(held) or job_of(held)):
+            if held and (cluster_of(held) or job_of(held) or gateway_of(held)):
                 self._wake(held)
         elif kind is NODE:
             self._wake_for_node([before, item] if before else [item])

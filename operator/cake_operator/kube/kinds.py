@@ -11,6 +11,7 @@ from cake_planner.inventory.resource_slices import DRIVER
 Object = dict[str, Any]
 
 CLUSTER_LABEL = "cakecluster.io/cluster"
+GATEWAY_LABEL = "cakecluster.io/gateway"
 PIPELINE_LABEL = "cakecluster.io/pipeline"
 WORKLOAD_LABEL = "cakecluster.io/workload"
 """On a pod, the name of the StatefulSet, Deployment or Job that it belongs to."""
@@ -23,8 +24,9 @@ MANAGED = {MANAGED_LABEL: "cake-operator"}
 DIGEST_ANNOTATION = "cakecluster.io/digest"
 """On an object or a pod template, the `digest` of everything else that the operator set."""
 TOPOLOGY_ANNOTATION = "cakecluster.io/topology"
+ROUTES_ANNOTATION = "cakecluster.io/routes"
 UPGRADE_ANNOTATION = "cakecluster.io/upgrade-to"
-"""On a CakeCluster, the new default image with which the user agrees to restart it."""
+"""On a cluster or a gateway, the new default image that the user agrees to restart with."""
 NODE_ANNOTATION = "cakecluster.io/node"
 """On a weight cache's PersistentVolumeClaim, the node whose workers use it."""
 
@@ -42,6 +44,7 @@ class Kind(NamedTuple):
 
 CLUSTER = Kind("cakecluster.io/v1alpha1", "CakeCluster", "cakeclusters")
 CAKE_JOB = Kind("cakecluster.io/v1alpha1", "CakeJob", "cakejobs")
+GATEWAY = Kind("cakecluster.io/v1alpha1", "CakeGateway", "cakegateways")
 NODE = Kind("v1", "Node", "nodes")
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 RUNTIME_CLASS = Kind(
@@ -85,6 +88,7 @@ DRA_KINDS = (RESOURCE_SLICE, RESOURCE_CLAIM, CLAIM_TEMPLATE)
 WATCHED = (
     CLUSTER,
     CAKE_JOB,
+    GATEWAY,
     NODE,
     RUNTIME_CLASS,
     STORAGE_CLASS,
@@ -114,6 +118,15 @@ class JobKey:
 
     def __str__(self) -> str:
         return f"{CAKE_JOB.name} {self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True)
+class GatewayKey:
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{GATEWAY.name} {self.namespace}/{self.name}"
 
 
 def dig(value: Any, *path: str, default: Any = None) -> Any:

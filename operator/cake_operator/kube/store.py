@@ -8,6 +8,7 @@ from cake_operator.kube.kinds import (
     CLAIM,
     CLUSTER_LABEL,
     EVENT,
+    GATEWAY_LABEL,
     JOB,
     KINDS,
     NODE,
@@ -15,6 +16,7 @@ from cake_operator.kube.kinds import (
     POD,
     RESOURCE_SLICE,
     RUNTIME_CLASS,
+    GatewayKey,
     JobKey,
     Kind,
     Object,
@@ -81,8 +83,8 @@ class ObjectStore:
         uid."""
         return list(self._by_subject.get((kind, namespace, subject), {}).values())
 
-    def parts(self, kind: Kind, job: JobKey) -> list[Object]:
-        """The Jobs or pods that are labelled with a CakeJob's name."""
+    def parts(self, kind: Kind, job: JobKey | GatewayKey) -> list[Object]:
+        """The objects that are labelled with the name of a CakeJob or a CakeGateway."""
         return self.find(kind, job.namespace, str(job))
 
     def find_uid(self, kind: Kind, uid: str) -> Object | None:
@@ -94,6 +96,11 @@ class ObjectStore:
 
     def every(self, kind: Kind) -> list[Object]:
         return list(self._by_kind[kind].values())
+
+    def present(self, kind: Kind, namespace: str) -> list[Object]:
+        """A namespace's objects that are not being deleted, sorted by name."""
+        own = {name_of(i): i for i in self.every(kind) if i["metadata"]["namespace"] == namespace}
+        return [own[n] for n in sorted(own) if "deletionTimestamp" not in own[n]["metadata"]]
 
     def nodes(self) -> tuple[Object, ...]:
         """The nodes with their ResourceSlices, sorted by name.
@@ -127,8 +134,8 @@ class ObjectStore:
         kind, namespace = KINDS[item["kind"]], item["metadata"].get("namespace", "")
         places = [(self._by_name, (kind, namespace, name_of(item)))]
         subject = dig(item, "involvedObject", "uid") if kind is EVENT else cluster_of(item)
-        if job := job_of(item):
-            subject = str(job)
+        if owner := job_of(item) or gateway_of(item):
+            subject = str(owner)
         return [*places, (self._by_subject, (kind, namespace, subject))] if subject else places
 
 
@@ -142,6 +149,12 @@ def job_of(item: Object) -> JobKey | None:
     """The CakeJob that an object belongs to."""
     name = KINDS[item["kind"]] in (POD, JOB) and dig(item, "metadata", "labels", JOB_LABEL)
     return JobKey(item["metadata"]["namespace"], name) if name else None
+
+
+def gateway_of(item: Object) -> GatewayKey | None:
+    """The CakeGateway that an object belongs to."""
+    name = KINDS[item["kind"]] in (POD, *OWNED) and dig(item, "metadata", "labels", GATEWAY_LABEL)
+    return GatewayKey(item["metadata"]["namespace"], name) if name else None
 
 
 def _version(item: Object) -> int:

@@ -1,5 +1,6 @@
 """Version skew: lets the operator run under a newer CRD, as during an upgrade. Pure."""
 
+from functools import cache
 from typing import Any
 
 from msgspec import inspect
@@ -7,10 +8,10 @@ from msgspec import inspect
 from cake_operator.kube.kinds import Object
 from cake_planner.schema.spec import ClusterSpec
 
-_SPEC = inspect.type_info(ClusterSpec)
+_type_info = cache(inspect.type_info)
 
 
-def known_part(spec: Object) -> tuple[Object, list[str]]:
+def known_part(spec: Object, root: type = ClusterSpec) -> tuple[Object, list[str]]:
     """Returns the spec without the fields that this version does not know, and their paths."""
     unknown: list[str] = []
 
@@ -30,4 +31,4 @@ def known_part(spec: Object) -> tuple[Object, list[str]]:
                 return [prune(item, each, f"{path}[]") for item in value]
         return value
 
-    return prune(spec, _SPEC, "spec"), sorted(set(unknown))
+    return prune(spec, _type_info(root), "spec"), sorted(set(unknown))

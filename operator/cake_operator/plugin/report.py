@@ -52,6 +52,8 @@ def show_report(console: Console, report: Object) -> None:
     say(title, "bold")
     for warning in report["warnings"]:
         say(f"Warning: {warning}", "yellow")
+    if status.sleep and (ready := status.condition("Ready")) and ready.status == "True":
+        say(f"Since {status.sleep.since}: {ready.message}")
     faults = (c for c in status.conditions if c.status != "True")
     for fault in dict.fromkeys(f"{c.reason}: {c.message}" for c in faults):
         say(fault, "red" if status.phase == "Failed" else "yellow")

@@ -37,13 +37,14 @@ from cake_planner.placement.split import StagePlan
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.master_status import API_PORT, LINK_PORT, PROBE_PORT
 from cake_planner.schema.names import headless_name, master_name, topology_name
-from cake_planner.schema.spec import PodSettings
+from cake_planner.schema.spec import PodSettings, SecretRef
 from cake_planner.schema.status import StageStatus
 from cake_planner.schema.topology import WorkerEntry, render_topology
 
 TOPOLOGY_FOLDER = "/etc/cake"
 TOPOLOGY_FILE = "topology.yml"
 API_KEY_FOLDER = "/etc/cake-api"
+API_KEY_ENV = {"CAKE_API_KEY_FILE": f"{API_KEY_FOLDER}/keys"}
 UNLIMITED = 2**31 - 1
 
 
@@ -184,10 +185,8 @@ def master(
     }
     env, key, volumes = {}, spec.api.key_secret_ref, [(TOPOLOGY_FOLDER, files)]
     if key and version.feature_level >= FeatureLevel.API_KEY_FILE:
-        # The kubelet keeps a mounted Secret current, whereas a variable is set once.
-        secret = {"secretName": key.name, "items": [{"key": key.key, "path": "keys"}]}
-        volumes.append((API_KEY_FOLDER, {"name": "api-keys", "secret": secret}))
-        env, key = {"CAKE_API_KEY_FILE": f"{API_KEY_FOLDER}/keys"}, None
+        volumes.append(api_key_volume(key))
+        env, key = API_KEY_ENV, None
     template = pod_template(
         cluster,
         version.image,
@@ -231,6 +230,12 @@ def master(
     return cluster.own(DEPLOYMENT, name, "master", spec=deployment)
 
 
+def api_key_volume(key: SecretRef) -> tuple[str, Object]:
+    """The kubelet keeps a mounted Secret current, whereas a variable is set once."""
+    secret = {"secretName": key.name, "items": [{"key": key.key, "path": "keys"}]}
+    return API_KEY_FOLDER, {"name": "api-keys", "secret": secret}
+
+
 def _with_telemetry(cluster: CakeCluster, settings: PodSettings) -> PodSettings:
     env = with_telemetry(
         msgspec.to_builtins(settings.env), cluster.parsed_spec.telemetry, cluster.uid
@@ -247,19 +252,19 @@ def _probes(port: int, started: str) -> Object:
 
     After its first 200, readiness and liveness depend only on `/health`.
     """
-
-    def probe(path: str, period: int, failures: int) -> Object:
-        return {
-            "httpGet": {"path": path, "port": port},
-            "periodSeconds": period,
-            "timeoutSeconds": 5,
-            "failureThreshold": failures,
-        }
-
     return {
-        "startupProbe": probe(started, period=2, failures=UNLIMITED),
-        "readinessProbe": probe("/health", period=5, failures=6),
-        "livenessProbe": probe("/health", period=10, failures=12),
+        "startupProbe": probe(port, started, period=2, failures=UNLIMITED),
+        "readinessProbe": probe(port, "/health", period=5, failures=6),
+        "livenessProbe": probe(port, "/health", period=10, failures=12),
+    }
+
+
+def probe(port: int, path: str, period: int, failures: int) -> Object:
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
     }
 
 

@@ -1,4 +1,4 @@
-"""The pod template that workers, masters and inspection Jobs share."""
+"""The pod template that workers, masters, inspection Jobs and gateways share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,7 +79,7 @@ def pinned_node(template: Object) -> str:
 
 
 def pod_template(
-    cluster: CakeCluster,
+    cluster: CakeCluster | None,
     image: Image,
     *,
     workload: str,
@@ -100,12 +100,18 @@ def pod_template(
     `settings` is the spec's `worker` or `master`, and `tolerations` are added to the placement's.
     The pod requests one unit of the resource `gpu`, or with DRA has a claim from the template named
     `workload`. Each of `volumes` comes with its mount path, and `secrets` are variables that come
-    from a Secret. `container` and `pod` hold this role's own fields.
+    from a Secret. `container` and `pod` hold this role's own fields. A gateway has no `cluster`.
     """
+    if cluster:
+        secrets = {
+            "HF_TOKEN": secret_key_ref(cluster.parsed_spec.model.token_secret_ref),
+            **secrets,
+        }
+        tolerations = [*cluster.verbatim_spec.placement.tolerations, *tolerations]
     volumes = [
         (HOME, {"name": "home", "emptyDir": {}}),
         ("/tmp", {"name": "tmp", "emptyDir": {}}),
-        *(_model_volume(cluster) if reads_model else []),
+        *(_model_volume(cluster) if cluster and reads_model else []),
         *volumes,
     ]
     cake = {
@@ -114,7 +120,7 @@ def pod_template(
         "imagePullPolicy": settings.image_pull_policy or image.pull_policy,
         # The kubelet would expand $(NAME), and could so put a Secret on the command line.
         "args": [argument.replace("$", "$$") for argument in args],
-        "env": _environment(cluster, settings, env if gpu else env | NO_GPU, secrets),
+        "env": _environment(settings, env if gpu else env | NO_GPU, secrets),
         "resources": _resources(settings, gpu),
         "volumeMounts": [
             {"name": volume["name"], "mountPath": path}
@@ -131,7 +137,7 @@ def pod_template(
     spec = {
         "containers": [cake | (container or {})],
         "volumes": [volume for _, volume in volumes],
-        "tolerations": [GPU_TOLERATION, *cluster.verbatim_spec.placement.tolerations, *tolerations],
+        "tolerations": [GPU_TOLERATION, *tolerations],
         "automountServiceAccountToken": False,
         # A Service named `cake` would otherwise set variables that the runtime reads as options.
         "enableServiceLinks": False,
@@ -219,14 +225,10 @@ def _model_volume(cluster: CakeCluster) -> list[tuple[str, Object]]:
 
 
 def _environment(
-    cluster: CakeCluster,
-    settings: PodSettings,
-    own: dict[str, str],
-    secrets: dict[str, Object | None],
+    settings: PodSettings, own: dict[str, str], secrets: dict[str, Object | None]
 ) -> list[Object]:
     values = {"HOME": HOME, "HF_HOME": f"{HOME}/.cache/huggingface", **own}
     env: list[Object] = [{"name": name, "value": value} for name, value in values.items()]
-    secrets = {"HF_TOKEN": secret_key_ref(cluster.parsed_spec.model.token_secret_ref), **secrets}
     env += [{"name": n, "valueFrom": {"secretKeyRef": ref}} for n, ref in secrets.items() if ref]
     env += msgspec.to_builtins(settings.env)
     return list({entry["name"]: entry for entry in env}.values())

@@ -2,8 +2,10 @@
 
 from cake_operator.clusters.cluster import CakeCluster
 from cake_operator.kube.kinds import CLUSTER_LABEL, NETWORK_POLICY, SERVICE, Object
+from cake_operator.kube.owner import Owner
 from cake_planner.schema.master_status import API_PORT, LINK_PORT, PROBE_PORT
 from cake_planner.schema.names import headless_name
+from cake_planner.schema.spec import ApiSpec
 
 
 def shared_objects(cluster: CakeCluster) -> list[Object]:
@@ -12,13 +14,16 @@ def shared_objects(cluster: CakeCluster) -> list[Object]:
 
 
 def api_service(cluster: CakeCluster) -> Object:
+    return service_for(cluster, "master", cluster.parsed_spec.api)
+
+
+def service_for(owner: Owner, role: str, api: ApiSpec) -> Object:
     spec = {
-        "type": cluster.parsed_spec.api.service_type,
-        "selector": cluster.selector("master"),
+        "type": api.service_type,
+        "selector": owner.selector(role),
         "ports": [{"name": "http", "port": API_PORT, "targetPort": API_PORT}],
     }
-    annotations = cluster.parsed_spec.api.service_annotations
-    return cluster.own(SERVICE, cluster.name, "master", annotations, spec=spec)
+    return owner.own(SERVICE, owner.name, role, api.service_annotations, spec=spec)
 
 
 def headless_service(cluster: CakeCluster) -> Object:

@@ -1,7 +1,7 @@
 """GPU occupancy: the GPUs that bound pods hold, or that CakeClusters and CakeJobs have reserved."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,6 +50,15 @@ class GpuOccupancy:
             pods = self.bound.get(place, 0)
             queues[place] = sorted(queue[:pods], key=lambda hold: not hold.ours) + queue[pods:]
         return GpuOccupancy(queues, own_plan, self.bound)
+
+    def without(self, holders: Collection[str]) -> "GpuOccupancy":
+        """The occupancy as it would be once these holders have gone."""
+        gone, queues, bound = set(holders), {}, {}
+        for place, queue in self.queues.items():
+            if left := [hold for hold in queue if hold.holder not in gone]:
+                pods = queue[: self.bound.get(place, 0)]
+                queues[place], bound[place] = left, sum(hold.holder not in gone for hold in pods)
+        return GpuOccupancy(queues, self.own_plan, bound)
 
     def granted(self, node: str, resource: str, units: int) -> list[GpuReservation]:
         """The reservations that get these units. A plan whose GPU is gone or taken gets none."""

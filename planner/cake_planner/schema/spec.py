@@ -302,6 +302,7 @@ class ClusterSpec(SpecSection, frozen=True):
     telemetry: TelemetrySpec | None = None
     rollout: RolloutSpec = field(default_factory=RolloutSpec)
     scale_up: ScaleUpSpec | None = None
+    idle_seconds: Count | None = None
 
 
 Spec = TypeVar("Spec", bound=SpecSection)

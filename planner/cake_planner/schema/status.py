@@ -1,4 +1,4 @@
-"""The typed status of a CakeCluster and of a CakeJob. Their fields are those of the CRDs in crds/.
+"""The typed status of each resource. The fields are those of the CRDs in crds/.
 
 `read_status` parses a status and `msgspec.to_builtins` gives the JSON to write. A field that the
 CRD does not require has a default, and unknown fields are ignored, so a partial status or one that
@@ -26,7 +26,7 @@ class Condition(StatusSection, frozen=True):
 
 
 class ResourceStatus(StatusSection, frozen=True):
-    """The fields that both resources have."""
+    """The fields that every resource has."""
 
     observed_generation: int | None = None
     phase: str = ""
@@ -120,6 +120,12 @@ class SkippedStatus(StatusSection, frozen=True):
     reason: str = ""
 
 
+class SleepStatus(StatusSection, frozen=True):
+    since: str
+    gave_way_to: str = ""
+    """The cluster that needed the GPUs, such as `CakeCluster ml/chat`."""
+
+
 class ClusterStatus(ResourceStatus, frozen=True):
     endpoint: str = ""
     revision: str = ""
@@ -137,7 +143,7 @@ class ClusterStatus(ResourceStatus, frozen=True):
     stages: list[StageStatus] = []
     bottlenecks: list[BottleneckStatus] = []
     stopped_stages: list[StageStatus] = []
-    """The plan to return to after a scale to zero."""
+    """The plan to return to after a scale to zero, or after sleep."""
     skipped: list[SkippedStatus] = []
     notes: list[str] = []
     feature_level: int = 0
@@ -147,6 +153,30 @@ class ClusterStatus(ResourceStatus, frozen=True):
     """The settings that `context` was chosen for. It is kept for as long as they stay."""
     served_context: int = 0
     """The longest context with which the cluster has been ready under those settings."""
+    sleep: SleepStatus | None = None
+    waiting_for: list[str] = []
+    """While requests wait for the cluster: the holders of the GPUs that it needs."""
+    keyed: bool = False
+    """Whether the masters last reported an API key that the spec does not show."""
+
+
+class GatewayModel(StatusSection, frozen=True):
+    name: str
+    phase: str = ""
+    waiting_for: list[str] = []
+
+
+class CakeGatewayStatus(ResourceStatus, frozen=True):
+    endpoint: str = ""
+    replicas: int | None = None
+    ready_replicas: int | None = None
+    selector: str = ""
+    models: list[GatewayModel] = []
+    ready_models: str = ""
+    sleeping_models: int | None = None
+    runtime_image: RuntimeImageStatus | None = None
+    peer_key_secret: str = ""
+    notes: list[str] = []
 
 
 class JobGpus(StatusSection, frozen=True):

@@ -7,9 +7,16 @@ import pytest
 import yaml
 from msgspec import inspect
 
+from cake_planner.schema.gateway_spec import GatewaySpec
 from cake_planner.schema.job_spec import JobSpec
 from cake_planner.schema.spec import ClusterSpec
-from cake_planner.schema.status import ClusterStatus, JobStatus, StageStatus, read_status
+from cake_planner.schema.status import (
+    CakeGatewayStatus,
+    ClusterStatus,
+    JobStatus,
+    StageStatus,
+    read_status,
+)
 
 ROOT = Path(__file__).parents[3]
 JSON_TYPES = {
@@ -70,6 +77,8 @@ def check_agrees(kind, schema, path):
     [
         ("cakeclusters", "spec", ClusterSpec),
         ("cakeclusters", "status", ClusterStatus),
+        ("cakegateways", "spec", GatewaySpec),
+        ("cakegateways", "status", CakeGatewayStatus),
         ("cakejobs", "spec", JobSpec),
         ("cakejobs", "status", JobStatus),
     ],

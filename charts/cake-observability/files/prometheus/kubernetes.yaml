@@ -13,6 +13,17 @@ scrape_configs:
         target_label: job
         replacement: cake-$1
 
+  - job_name: cake-gateway
+    kubernetes_sd_configs:
+      - role: pod
+        selectors: [{role: pod, label: cakecluster.io/gateway}]
+    relabel_configs:
+      - {action: keep, source_labels: [__meta_kubernetes_pod_container_port_name], regex: http}
+      - *running
+      - *namespace
+      - *pod
+      - {source_labels: [__meta_kubernetes_pod_label_cakecluster_io_gateway], target_label: cake_gateway}
+
   - job_name: cake-operator
     kubernetes_sd_configs:
       - role: pod

@@ -1,0 +1,123 @@
+"""Builds a gateway's routing table from its clusters and their masters' pods. Pure."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from cake_operator.clusters.cluster import CakeCluster
+from cake_operator.clusters.observed import Observed
+from cake_operator.gateways.access import ClusterKeys, keys_of
+from cake_operator.health.polling import pod_url
+from cake_operator.health.status import endpoint_of
+from cake_operator.kube.kinds import (
+    PIPELINE_LABEL,
+    ROLE_LABEL,
+    SERVICE,
+    Object,
+    dig,
+    digest,
+    name_of,
+)
+from cake_planner.inventory.occupancy import ENDED
+from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
+from cake_planner.schema.spec import KeyRef
+
+KEYS_FOLDER = "/etc/cake-models"
+LONGEST_MESSAGE = 512
+
+NEEDS_A_PERSON = {
+    "ClaimNotFound",
+    "ClaimNotShareable",
+    "ImageTooOld",
+    "InspectionFailed",
+    "Invalid",
+    "InvalidModel",
+    "InvalidSpec",
+    "ModelGated",
+    "ModelNotFound",
+    "Refused",
+    "ScaledToZero",
+    "UnsupportedModel",
+}
+"""Reasons that no retry cures. The phase Failed says too little, as it also covers one crash."""
+
+
+@dataclass(frozen=True)
+class SelectedCluster:
+    cluster: CakeCluster
+    observed: Observed
+
+    @cached_property
+    def masters(self) -> list[Object]:
+        pods = self.observed.pods
+        return [pod for pod in pods if dig(pod, "metadata", "labels", ROLE_LABEL) == "master"]
+
+    @cached_property
+    def keys(self) -> ClusterKeys:
+        return keys_of(self.cluster, (pod["spec"] for pod in self.masters))
+
+
+def routing_table(clusters: Iterable[SelectedCluster], peers: Iterable[Object]) -> RoutingTable:
+    return RoutingTable(tuple(map(_entry, clusters)), tuple(sorted(map(_url, peers))))
+
+
+def key_file(ref: KeyRef) -> str:
+    """The name depends only on the Secret, so it means the same to old pods and to new ones."""
+    return digest([ref.name, ref.key])
+
+
+def has_address(pod: Object) -> bool:
+    """A terminating pod counts, since it still finishes its requests."""
+    return bool(dig(pod, "status", "podIP")) and pod["status"].get("phase") not in ENDED
+
+
+def _entry(selected: SelectedCluster) -> ModelEntry:
+    cluster, status = selected.cluster, selected.cluster.parsed_status
+    ready = status.condition("Ready")
+    reason, message = (ready.reason, ready.message) if ready else ("", "it has no status yet")
+    is_current = status.observed_generation == cluster.generation
+    return ModelEntry(
+        name=cluster.name,
+        aliases=_aliases(cluster),
+        backends=tuple(_backends(selected)),
+        keyed=selected.keys.required,
+        key_files=tuple(f"{KEYS_FOLDER}/{key_file(ref)}" for ref in selected.keys.secrets),
+        context=status.context,
+        asleep=status.sleep is not None,
+        message="" if reason == "Serving" else message[:LONGEST_MESSAGE],
+        # After a bad edit, the pods of the last plan still serve and restart.
+        failed=is_current and reason in NEEDS_A_PERSON and not status.stages,
+    )
+
+
+def _aliases(cluster: CakeCluster) -> tuple[str, ...]:
+    spec = cluster.manifest["spec"]  # An invalid spec must not take a model out of the table.
+    args = dig(spec, "master", "args", default=[])
+    words = [word for argument in args for word in argument.split("=", 1)]
+    served = [value for flag, value in pairwise(words) if flag == "--served-name"]
+    names = dict.fromkeys([dig(spec, "model", "id"), *served[-1:]])
+    return tuple(name for name in names if name and name != cluster.name)
+
+
+def _backends(selected: SelectedCluster) -> Iterator[BackendEntry]:
+    cluster = selected.cluster
+    draining = {str(entry.pipeline) for entry in cluster.parsed_status.draining}
+    for pod in sorted(filter(has_address, selected.masters), key=name_of):
+        is_leaving = "deletionTimestamp" in pod["metadata"]
+        is_draining = dig(pod, "metadata", "labels", PIPELINE_LABEL) in draining
+        yield BackendEntry(_url(pod), _hostname(pod), standby=is_leaving or is_draining)
+    # It is listed during sleep too, for a terminating gateway pod, which may get no newer table.
+    # A Service of this name that the cluster does not own could be the gateway's own.
+    if (SERVICE.name, cluster.name) in selected.observed.owned:
+        yield BackendEntry(endpoint_of(cluster), standby=True)
+
+
+def _url(pod: Object) -> str:
+    return str(pod_url(pod["status"]["podIP"]))
+
+
+def _hostname(pod: Object) -> str:
+    """An admission webhook may have set one of the fields that change a pod's hostname."""
+    fields = "hostNetwork", "hostname", "hostnameOverride", "setHostnameAsFQDN"
+    return "" if any(map(pod["spec"].get, fields)) else name_of(pod)

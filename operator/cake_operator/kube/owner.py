@@ -1,0 +1,56 @@
+"""What a CakeCluster and a CakeGateway share: their identity, and the objects that they own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from cake_operator.kube.drift import stamped
+from cake_operator.kube.kinds import CLUSTER_LABEL, MANAGED, ROLE_LABEL, Kind, Object, name_of
+
+
+@dataclass(frozen=True)
+class Owner:
+    manifest: Object
+
+    KIND: ClassVar[Kind]
+    LABEL: ClassVar[str]
+    """The label that has the resource's name on its objects and pods."""
+
+    @property
+    def name(self) -> str:
+        return name_of(self.manifest)
+
+    @property
+    def namespace(self) -> str:
+        return str(self.manifest["metadata"]["namespace"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.manifest["metadata"]["uid"])
+
+    @property
+    def generation(self) -> int:
+        return int(self.manifest["metadata"]["generation"])
+
+    @property
+    def reference(self) -> Object:
+        kind = {"apiVersion": self.KIND.api_version, "kind": self.KIND.name}
+        return kind | {"name": self.name, "uid": self.uid}
+
+    def selector(self, role: str) -> dict[str, str]:
+        return {self.LABEL: self.name, ROLE_LABEL: role}
+
+    def own(
+        self, kind: Kind, name: str, role: str, annotations: Mapping[str, str] = {}, **body: Object
+    ) -> Object:
+        """Builds an object with this resource's labels and owner reference."""
+        metadata = {
+            "name": name,
+            "namespace": self.namespace,
+            # The watches select objects that have the cluster label, even if it is empty.
+            "labels": {CLUSTER_LABEL: ""} | self.selector(role) | MANAGED,
+            "ownerReferences": [self.reference | {"controller": True}],
+            **({"annotations": dict(annotations)} if annotations else {}),
+        }
+        head = {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata}
+        return stamped(head | body)

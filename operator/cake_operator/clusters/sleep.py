@@ -4,12 +4,13 @@
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from cake_operator.clusters.activity import Activity
-from cake_operator.kube.kinds import ROLE_LABEL, Object, dig
+from cake_operator.clusters.observed import Observed
+from cake_operator.kube.kinds import ROLE_LABEL, condition_is_true, dig
 from cake_planner.inventory.occupancy import ENDED
 from cake_planner.schema.status import ClusterStatus, SleepStatus
 
@@ -18,6 +19,8 @@ GIVE_WAY_SECONDS = 3.0
 LOADING_GIVE_WAY_SECONDS = 30.0
 """Leaves a client that gave up on a loading model the time to retry, before that work is lost."""
 RECHECK_SECONDS = 2.0
+STUCK_SECONDS = 60.0
+"""Exceeds a worker's grace period, by which its final deletion moves `deletionTimestamp` back."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ class SleepInputs:
     """Whether a pod of such a gateway answers the operator, and has the cluster in its table."""
     is_updating: bool = False
     """Whether pods of an earlier spec run. They could not come back if the new spec is bad."""
-    has_workers: bool = False
-    """Whether any of its workers has not ended yet."""
+    holds_gpus: bool = False
+    """Whether a worker has not ended yet, or the ledger still has its reservation."""
     asked_by: str = ""
     """The cluster that has chosen this one to give way."""
 
@@ -56,7 +59,7 @@ AWAKE = SleepDecision()
 
 def decide(inputs: SleepInputs) -> SleepDecision:
     status, activity = inputs.status, inputs.activity
-    if status.sleep and inputs.has_workers:
+    if status.sleep and inputs.holds_gpus:
         # If it woke now, it would find its old GPUs to be its own, and take them back.
         return SleepDecision(status.sleep, recheck_seconds=RECHECK_SECONDS)
     if inputs.idle_seconds is None or activity.waiting:
@@ -85,15 +88,19 @@ def new_sleep(now: datetime, gave_way_to: str = "") -> SleepStatus:
     return SleepStatus(now.isoformat(timespec="seconds"), gave_way_to)
 
 
-def has_workers(pods: Iterable[Object], now: datetime) -> bool:
-    """A pod that outlasts its grace period, as on a dead node, is not waited for."""
-    return any(
-        dig(pod, "metadata", "labels", ROLE_LABEL) == "worker"
-        and dig(pod, "spec", "nodeName")
-        and dig(pod, "status", "phase") not in ENDED
-        and not ((end := dig(pod, "metadata", "deletionTimestamp")) and _since(end, now) > 0)
-        for pod in pods
-    )
+def has_workers(observed: Observed) -> bool:
+    """A pod that is stuck, or on a lost node, is not waited for."""
+    for pod in observed.pods:
+        node = observed.node(dig(pod, "spec", "nodeName", default=""))
+        end = dig(pod, "metadata", "deletionTimestamp")
+        if (
+            dig(pod, "metadata", "labels", ROLE_LABEL) == "worker"
+            and dig(pod, "status", "phase") not in ENDED
+            and condition_is_true(node or {}, "Ready")
+            and not (end and _since(end, observed.now) > STUCK_SECONDS)
+        ):
+            return True
+    return False
 
 
 def _seconds_unready(status: ClusterStatus, now: datetime) -> float:

@@ -26,6 +26,8 @@ from cake_planner.schema.status import StageStatus
 
 CLOCK_TOLERANCE_SECONDS = 1.0
 """Two polls of one idle master agree on the time of its last request at least this well."""
+STOPPING = -math.inf
+"""Sorts a sleeping cluster that still holds GPUs before every idle one."""
 
 
 class SleepTracker:
@@ -79,10 +81,12 @@ class SleepTracker:
         elif status.lost or not decision.blocker:  # Otherwise an edit may be what does not fit.
             self._settled[key] = cluster.uid, cluster.generation
         self._ask(key, status.waiting_for if decision.nominated else [])
-        if status.sleep and sleep.has_workers(observed.pods, observed.now):
+        if status.sleep and sleep.has_workers(observed):
             # Its GPUs come free together, or a waker would settle for whichever came first.
-            self._offer(key, -math.inf)
+            self._offer(key, STOPPING)
             return status.stopped_stages
+        if self._idle_since.get(key) == STOPPING:
+            self._enqueue(key)  # It may wake, now that this pass releases its GPUs.
         self._offer(key, review.idle_since if status.stages and key in self._settled else None)
         return list({stage.name: stage for stage in (*status.stages, *decision.nominated)}.values())
 
@@ -137,7 +141,7 @@ class SleepTracker:
             ),
             is_listed=any(gateway in wakers for gateway, _, _ in reports),
             is_updating=self._settled.get(cluster.key) != (cluster.uid, cluster.generation),
-            has_workers=sleep.has_workers(observed.pods, observed.now),
+            holds_gpus=sleep.has_workers(observed) or self._idle_since.get(cluster.key) == STOPPING,
             asked_by=_holder(asker) if asker else "",
         )
 

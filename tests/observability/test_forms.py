@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cake_operator.kube.kinds import GATEWAY_LABEL
 from tests.observability.stack import (
     CHART,
     CREDENTIALS,
@@ -156,6 +157,9 @@ def test_pod_monitors_scrape_and_label_as_the_charts_prometheus_does():
     assert [endpoint["port"] for endpoint in endpoints] == ["http", "probe"]
     labels = {rule.get("targetLabel") for rule in endpoints[0]["relabelings"]}
     assert labels >= {"job", "instance", "namespace", "cake_cluster"}
+    gateways = chart["PodMonitor", "cake-gateway"]["spec"]
+    assert gateways["selector"]["matchExpressions"][0]["key"] == GATEWAY_LABEL
+    assert [endpoint["port"] for endpoint in gateways["podMetricsEndpoints"]] == ["http"]
     assert chart["PodMonitor", "cake-operator"]["spec"]["selector"]["matchLabels"]
     rules = yaml.safe_load((FILES / "prometheus/alerts.yaml").read_text())
     assert chart["PrometheusRule", "cake"]["spec"] == rules

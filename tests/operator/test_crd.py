@@ -112,6 +112,7 @@ def test_accepted(plane, spec):
         ({"telemetry": {"otlpEndpoint": "http://collector:4318/v1/traces"}}, "remove /v1/"),
         ({"telemetry": {"spanGroups": ["stage"]}}, "supported values"),
         ({"context": 0}, "greater than or equal to 1"),
+        ({"idleSeconds": 0}, "greater than or equal to 1"),
         ({"concurrency": 0}, "greater than or equal to 1"),
         ({"placement": {"minStages": 0}}, "greater than or equal to 1"),
         ({"placement": {"gracePeriodSeconds": -1}}, "greater than or equal to 0"),

@@ -36,6 +36,18 @@ def test_a_lost_node_restarts_no_master_unless_the_context_must_shrink():
     assert f"--context={cluster.status['context']}" in flags(cluster)
 
 
+def test_a_shrunk_context_is_restored_when_the_cluster_starts_again():
+    cluster = current("a", mebibytes=BIG)
+    big = cluster.nodes.pop("big")
+    cluster.run()
+    assert cluster.status["context"] < 131072
+    cluster.spec["replicas"], cluster.nodes["big"] = 0, big
+    cluster.run()
+    cluster.spec["replicas"] = 1
+    cluster.run()
+    assert cluster.status["context"] == 131072
+
+
 def test_a_shrunk_context_is_noted_and_a_replan_restores_it():
     cluster = current("a", mebibytes=BIG)
     big = cluster.nodes.pop("big")

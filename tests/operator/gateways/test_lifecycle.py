@@ -205,6 +205,7 @@ def test_the_example_is_accepted(plane):
 
 def test_clusters_are_served_without_the_gateways_crd(fleet, world, operator):
     definition = ROOT / "crds/cakegateways.yaml"
+    eventually(operator.is_alive)
     operator.stop()
     world.plane.kubectl("delete", "-f", definition)
     try:
@@ -216,3 +217,4 @@ def test_clusters_are_served_without_the_gateways_crd(fleet, world, operator):
         world.plane.kubectl("apply", "-f", definition)
         world.plane.kubectl("wait", "--for=condition=Established", "-f", definition)
         operator.restart()
+        eventually(operator.is_alive)

@@ -16,7 +16,8 @@ QUESTION = "Why is the sky blue?"
 def released(namespace, manifest):
     """Installs the released chart from scratch, and serves a model that any two nodes can hold."""
     helm("uninstall", "cake-operator", "--wait")
-    namespace.kubectl("delete", "crd", "cakeclusters.cakecluster.io", "cakejobs.cakecluster.io")
+    kinds = "cakeclusters", "cakegateways", "cakejobs"
+    namespace.kubectl("delete", "crd", *(f"{kind}.cakecluster.io" for kind in kinds))
     chart = f"{os.environ['RELEASED_SOURCE']}/charts/cake-operator"
     images = "--set=image.tag=released,runtimeImage.tag=released"
     helm("install", "cake-operator", chart, "--wait", images)

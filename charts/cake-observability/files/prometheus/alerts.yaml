@@ -28,6 +28,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The queue of {{ $labels.instance }} never empties. Raise concurrency or replicas."
+      - alert: CakeGatewayRequestsFail
+        expr: >-
+          sum by (namespace, model) (rate(cake_gateway_responses_total{outcome=~"5..|not_ready|queue_full|master_lost|cannot_resume|request_crashed_master"}[5m]))
+          / sum by (namespace, model) (rate(cake_gateway_responses_total[5m]))
+          > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail at its gateway."
       - alert: CakeFailsOverOften
         expr: increase(cake_failovers_total[30m]) > 2
         labels: {severity: warning}

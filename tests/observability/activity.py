@@ -13,6 +13,7 @@ import yaml
 
 from cake_operator.kube.kinds import CLUSTER, ClusterKey
 from cake_operator.telemetry import ReconcileMetrics, serving_metrics
+from cake_planner.schema.routing_table import ModelEntry, RoutingTable
 from cake_recipes.telemetry import TelemetryCallback
 from cake_runtime.serving import address_of, listen
 from cake_runtime.telemetry.worker import WorkerTelemetry
@@ -21,6 +22,7 @@ from cake_telemetry.sdk import Telemetry
 from tests.observability.stack import FILES
 from tests.operator.control_plane import free_port
 from tests.runtime.fakes import FakeRunner
+from tests.runtime.gateway.fleet import Fleet
 from tests.runtime.rig import Rig, hurry_verdicts
 from tests.runtime.wire import Wire
 
@@ -89,12 +91,14 @@ async def activity(folder, monkeypatch):
                 rig.hosts["b"] = (await enter(Wire(rig.hosts["b"], pause=0.1))).host
             await rig.serve({"a": "0-3", "b": "4-7", "c": "8-11"})
             pods.append((cluster, "master", _port(rig.url)))
+        asleep = RoutingTable((ModelEntry("never", asleep=True),))
+        gateway = await (await enter(Fleet(folder))).gateway(table=asleep, wait_seconds=0.1)
+        pods.append(("", "gateway", _port(gateway.url)))
         # The recipes have no metrics port, so their metrics are served on the operator's here.
         others, port = stack.enter_context(closing(Telemetry("cake-operator"))), free_port()
         await enter(serving_metrics(others, f"http://127.0.0.1:{port}/metrics"))
-        tasks = [
-            asyncio.create_task(work) for work in (*map(_chat, rigs), _reconcile_and_train(others))
-        ]
+        jobs = *map(_chat, rigs), _wait_in_vain(gateway), _reconcile_and_train(others)
+        tasks = list(map(asyncio.create_task, jobs))
         try:
             yield [*pods, ("", "operator", port)]
         finally:
@@ -119,6 +123,11 @@ async def _chat(rig):
         rig.runners["a"].faults.append(RuntimeError("a fault on purpose"))
         with suppress(openai.APIError):
             await rig.text("Doomed", 1)
+
+
+async def _wait_in_vain(gateway):
+    while True:
+        await gateway.chat("never")
 
 
 async def _reconcile_and_train(telemetry):

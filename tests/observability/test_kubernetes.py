@@ -7,6 +7,9 @@ import re
 import pytest
 import yaml
 
+from cake_operator.gateways.gateway import CakeGateway
+from cake_operator.gateways.objects import deployment
+from cake_operator.resources.pods import Image
 from tests.chart import test_chart as operator_chart
 from tests.observability.activity import activity, alerts, ask, queries, without_data
 from tests.observability.stack import FILES, MODES, program, render
@@ -43,6 +46,10 @@ def create_pod(plane, cluster, role, port):
     """Creates a pod with the real template's labels and ports, which points at a local port."""
     if role == "operator":
         template, serving = operator_chart.pod_of(operator_chart.render()), 9090
+    elif role == "gateway":
+        metadata = {"name": "models", "namespace": "chat", "uid": "1", "generation": 1}
+        gateway = CakeGateway({"metadata": metadata, "spec": {}})
+        template, serving = deployment(gateway, Image("cake"), "key", [])["spec"]["template"], 8080
     else:
         template = next(t for t in templates().values() if role in t["metadata"]["labels"].values())
         template["metadata"]["labels"]["cakecluster.io/cluster"] = cluster
@@ -95,7 +102,12 @@ async def test_every_query_on_our_metrics_returns_data(plane, prometheus, tmp_pa
                 f'cake_bottleneck{{cake_cluster="slow-{part}", part="{part}", stage="{stage}"}} > 0'
                 for part, stage in (("stage", "b"), ("link", "a"))
             ]
-            due = ["CakeGpuHot", "CakeReconcilesFail", "CakeRequestsFail"]
+            due = [
+                "CakeGpuHot",
+                "CakeReconcilesFail",
+                "CakeRequestsFail",
+                "CakeGatewayRequestsFail",
+            ]
             pending = [f'ALERTS{{alertname="{name}"}}' for name in due]
             assert await without_data(address, named + pending) == []
             for name in ("CakeNotReady", "CakeUnreachable", "CakeFailsOverOften"):

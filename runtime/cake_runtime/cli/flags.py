@@ -35,6 +35,18 @@ def given(group: Any) -> list[str]:
     return [f"--{name.replace('_', '-')}" for name in changed]
 
 
+def as_arguments(group: Any) -> list[str]:
+    """The command line that gives another `cake` process this option group."""
+    arguments = []
+    for flag in given(group):
+        value = getattr(group, flag[2:].replace("-", "_"))
+        if isinstance(value, bool):
+            arguments.append(flag if value else f"--no-{flag[2:]}")
+        else:
+            arguments.append(f"{flag}={value}")
+    return arguments
+
+
 def with_groups_of(source: Callable[..., None]) -> Callable[[_Command], _Command]:
     """Declares that a command's `**groups` are the option groups of another command."""
     groups = [each for each in _parameters(source) if is_dataclass(each.annotation)]

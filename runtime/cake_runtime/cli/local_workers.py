@@ -85,7 +85,8 @@ class LocalWorker:
         if len(exit_times) == _MAX_EXITS and exit_times[-1] - exit_times[0] < _EXIT_WINDOW_SECONDS:
             raise CakeError(
                 f"{self.entry.name} keeps exiting ({cause}); if the system is out of memory, "
-                "lower --context or --concurrency, or try --quantization"
+                "lower --context or --concurrency, or try --quantization",
+                "OutOfMemory" if code == -signal.SIGKILL else "Invalid",
             )
 
     def _kill_if_suspended(self) -> None:

@@ -126,6 +126,13 @@ PeerKey = Annotated[
 WaitSeconds = Annotated[
     float, _serving("How long a request may wait for its model to start.", min=0, max=10**6)
 ]
+IdleSeconds = Annotated[
+    float | None,
+    _serving(
+        "Unload a model after this long without a request. The next request loads it again. "
+        "[default: only when another model needs its memory]"
+    ),
+]
 Model = Annotated[str, Option(help=MODEL_HELP)]
 Revision = Annotated[
     str | None, Option(help="The model's branch, tag or commit on the Hub. [default: main]")
@@ -241,8 +248,12 @@ class MasterOptions:
         ),
     ] = None
     fill_memory: Annotated[
-        bool, _serving("Let the KV cache take all the memory that is left on an idle GPU.")
-    ] = True
+        bool | None,
+        _serving(
+            "Let the KV cache take all the memory that is left on an idle GPU. "
+            "[default: only with one model]"
+        ),
+    ] = None
     expert_offload: Annotated[
         bool,
         _model(
@@ -268,7 +279,8 @@ class MasterOptions:
         if min_stages > (layers := shape.layer_count):
             raise CakeError(f"the model has {layers} layers, so ask for at most {layers} stages")
         config = ServingConfig(shape, load, dtype == "auto", objective, min_stages, self.eager)
-        return replace(config, any_context=self.context is None, fills_memory=self.fill_memory)
+        fills_memory = self.fill_memory is not False
+        return replace(config, any_context=self.context is None, fills_memory=fills_memory)
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,16 @@ from cake_planner.errors import CakeError
 from cake_runtime.cli.client import ChatClient
 from cake_telemetry.settings import grace_seconds
 
+SERVE_COMMAND = sys.executable, "-P", "-m", "cake_runtime", "serve", "--exit-with-parent"
+
 
 @contextmanager
 def private_server(arguments: list[str]) -> Iterator[ChatClient]:
     grace = grace_seconds(os.environ)
     key = secrets.token_hex()  # Other users of this machine can reach loopback.
-    serve = sys.executable, "-P", "-m", "cake_runtime", "serve", "--exit-with-parent"
     # A new session keeps Ctrl-C, which stops a reply, from reaching the server.
     with subprocess.Popen(
-        [*serve, *arguments],
+        [*SERVE_COMMAND, *arguments],
         env=os.environ | {"CAKE_API": "127.0.0.1:0", "CAKE_API_KEY": key},
         stdin=subprocess.PIPE,
         stdout=sys.stderr,

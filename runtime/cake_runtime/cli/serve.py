@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +17,10 @@ from cake_runtime.cli import options, parent
 from cake_runtime.cli.address import AddressOptions
 from cake_runtime.cli.flags import with_groups_of
 from cake_runtime.cli.master import MasterProcess
+from cake_runtime.cli.multi_model.child import exit_code_for_memory
+from cake_runtime.cli.multi_model.server import serve_on_demand
 from cake_runtime.cli.options import HostOptions, MasterOptions, SamplingOptions
+from cake_runtime.gateway.limits import WAIT_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,12 @@ def serve(
     ] = None,
     api: options.Api = f"127.0.0.1:{API_PORT}",
     *,
+    more_models: Annotated[
+        list[str] | None,
+        Argument(metavar="[MODEL]...", help="Further models to serve on the same port."),
+    ] = None,
+    idle_seconds: options.IdleSeconds = None,
+    wait_seconds: options.WaitSeconds = WAIT_SECONDS,
     address: AddressOptions = AddressOptions(),  # noqa: B008  It is frozen.
     host: HostOptions,
     settings: MasterOptions,
@@ -43,16 +53,32 @@ def serve(
 
     The model runs on this machine by default, on the workers of a --topology file, or on the
     workers that are discovered on the LAN with the same --cluster-key.
+
+    Several models share this machine. Each is loaded when a request names it, and the least
+    recently used is unloaded when memory is short.
     """
     if exit_with_parent:
         parent.exit_with_parent()
     api = address.applied_to(api)
     if model and not manifest:
-        MasterProcess(model, host, settings, sampling).serve(api)
+        names = model, *(more_models or ())
+        masters = [MasterProcess(name, host, settings, sampling) for name in names]
     elif manifest and not model:
-        _master_from_spec(load_manifest(manifest).spec, host, settings, sampling).serve(api)
+        masters = [_master_from_spec(load_manifest(manifest).spec, host, settings, sampling)]
     else:
         raise CakeError("name one model: `cake serve MODEL` or `cake serve -f MANIFEST`")
+    if idle_seconds is not None and not idle_seconds > 0:
+        raise CakeError(f"--idle-seconds is {idle_seconds:g}; give more than 0, or leave it out")
+    if more_models or idle_seconds:
+        serve_on_demand(masters, manifest, api, idle_seconds, wait_seconds)
+    elif wait_seconds != WAIT_SECONDS:
+        raise CakeError(
+            "--wait-seconds is for models that are loaded on demand; name several models, add "
+            "--idle-seconds, or leave it out"
+        )
+    else:
+        with exit_code_for_memory() if exit_with_parent else nullcontext():
+            masters[0].serve(api)
 
 
 @with_groups_of(serve)

@@ -1,0 +1,1 @@
+"""`cake serve A B`: a gateway, whose models are loaded on demand by child processes."""

@@ -1,4 +1,4 @@
-// A client of the master's API. Paths are relative, so that the page also works under a proxy's prefix.
+// A client of the API of a master or a gateway. Paths are relative, so that the page also works under a proxy's prefix.
 
 const STATUS_TIMEOUT_MS = 5000;
 
@@ -10,27 +10,22 @@ export class ApiError extends Error {
   }
 }
 
-let key = "";
-
-export function useKey(text) {
-  // A header value is a byte string, which the server decodes as UTF-8.
-  key = String.fromCharCode(...new TextEncoder().encode(text));
+export async function checkKey(key) {
+  await request("v1/models", key);
 }
 
-export async function checkKey() {
-  await request("v1/models");
-}
-
-export async function status() {
-  const response = await request("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
+/** With a model's name, a gateway answers as that model's master would. */
+export async function status(model) {
+  const path = model ? `status?${new URLSearchParams({ model })}` : "status";
+  const response = await request(path, "", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) });
   return response.json();
 }
 
 /** Yields the chunks of a streamed reply. A stream that ends early throws. */
-export async function* complete(parameters, signal) {
+export async function* complete(parameters, key, signal) {
   const stream_options = { include_usage: true, continuous_usage_stats: true };
   const body = JSON.stringify({ ...parameters, stream: true, stream_options });
-  const response = await request("v1/chat/completions", { method: "POST", body, signal });
+  const response = await request("v1/chat/completions", key, { method: "POST", body, signal });
   for await (const line of linesOf(response)) {
     if (line === "data: [DONE]") return;
     if (!line.startsWith("data: ")) continue;
@@ -41,10 +36,10 @@ export async function* complete(parameters, signal) {
   throw new ApiError("the connection was lost before the reply ended", "unreachable");
 }
 
-async function request(path, options = {}) {
+async function request(path, key, options = {}) {
   // The Authorization header is left to the browser, for the login of --ui-auth or of a proxy.
   // X-Cake-Page has a wrong key refused with 403, because a 401 would make the browser forget that login.
-  const headers = { "Content-Type": "application/json", "X-Cake-Page": "1", ...(key && { "X-Api-Key": key }) };
+  const headers = { "Content-Type": "application/json", "X-Cake-Page": "1", ...(key && { "X-Api-Key": asBytes(key) }) };
   // fetch rejects a URL that contains credentials, as the page's own URL may.
   const url = new URL(path, location.origin + location.pathname);
   const response = await fetch(url, { ...options, headers }).catch(() => {
@@ -55,6 +50,9 @@ async function request(path, options = {}) {
   const message = body?.error?.message ?? `the server answered with status ${response.status}`;
   throw new ApiError(message, body?.error?.code, response.status);
 }
+
+// A header value is a byte string, which the server decodes as UTF-8.
+const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
 async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

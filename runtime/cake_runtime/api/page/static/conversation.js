@@ -16,6 +16,8 @@ export class Conversation {
   turns = [];
   draft = "";
   settings = lastSettings;
+  /** The name of a gateway's model. A conversation with a master has none. */
+  model;
   updated = Date.now();
   readable = true;
   #record;
@@ -76,10 +78,10 @@ export class Conversation {
   refresh() {
     if (!this.#record.isChanged || unsaved.has(this.id)) return;
     const text = this.#record.peek();
-    const { turns, settings, updated } = decode(text, { updated: "number" }) ?? {};
+    const { turns, settings, updated, model } = decode(text, { updated: "number" }) ?? {};
     this.readable = hasTypes(settings, SETTINGS) && Array.isArray(turns) && turns.every((turn) => hasTypes(turn, TURN));
     if (!this.readable) return;
-    Object.assign(this, { turns, settings, updated });
+    Object.assign(this, { turns, settings, updated, model: model && typeof model === "string" ? model : undefined });
     this.#record.seen = text;
   }
 
@@ -94,9 +96,9 @@ export class Conversation {
   }
 
   #write() {
-    const { updated, settings, turns, draft } = this;
+    const { updated, settings, turns, model, draft } = this;
     const wanted = [
-      [this.#record, this.isEmpty ? null : encode({ updated, settings, turns })],
+      [this.#record, this.isEmpty ? null : encode({ updated, settings, turns, model })],
       [this.#draftRecord, draft.trim() ? encode({ text: draft }) : null],
     ];
     // Without a change, this must not bring back what another tab has deleted, nor remove what it has begun.

@@ -4,10 +4,11 @@ import { complete } from "./api.js";
 import { Conversation } from "./conversation.js";
 import { showChats } from "./conversation_list.js";
 import { byId, preventingDefault } from "./dom.js";
-import { askForKeyIfRefused } from "./lock.js";
+import { askForKeyIfRefused, keyFor } from "./lock.js";
+import { drawChoice, modelFor, nameToRequest, onChoice, statusFor } from "./models.js";
 import { clearFailure, showFailure, showStorageError } from "./notices.js";
 import { paced } from "./pace.js";
-import { followPipeline } from "./pipeline.js";
+import { drawOffline, drawPipeline } from "./pipeline.js";
 import { Reply } from "./reply.js";
 import { follow } from "./scroll.js";
 import { drawSettings, editSettings } from "./settings.js";
@@ -15,12 +16,14 @@ import { drawTurns } from "./transcript.js";
 
 const DRAW_MS = 30;
 const SAVE_MS = 1000;
+const POLL_MS = 500;
 const box = byId("message");
 const drawSoon = paced(draw, DRAW_MS, requestAnimationFrame);
 const saveSoon = paced(save, SAVE_MS);
 
 let conversation;
 let inFlight = null; // The reply that is streaming, and its AbortController.
+let isWaking = false;
 
 async function send() {
   // The first line's indentation is kept, since it may be code.
@@ -35,8 +38,12 @@ async function send() {
   clearFailure();
   draw();
   follow();
+  let model;
   try {
-    for await (const chunk of complete(conversation.request(), controller.signal)) {
+    model = await nameToRequest(conversation.model);
+    if (controller.signal.aborted) return;
+    conversation.model = model ?? conversation.model;
+    for await (const chunk of complete({ ...conversation.request(), model }, keyFor(model), controller.signal)) {
       if (controller.signal.aborted) return;
       reply.addChunk(chunk);
       drawSoon();
@@ -47,7 +54,7 @@ async function send() {
     if (controller.signal.aborted) return;
     end("unfinished");
     showFailure(error, conversation);
-    askForKeyIfRefused(error);
+    askForKeyIfRefused(error, model);
   }
 }
 
@@ -79,7 +86,8 @@ function save() {
 }
 
 function draw() {
-  drawTurns(conversation.turns, inFlight?.reply.turn);
+  drawTurns(conversation.turns, inFlight?.reply.turn, isWaking);
+  drawChoice(conversation.model);
   drawSettings(conversation.settings);
   if (!inFlight && document.activeElement === byId("stop")) box.focus(); // That button is about to be hidden.
   byId("stop").hidden = !inFlight;
@@ -114,8 +122,10 @@ function newChat() {
 
 function sendInNewChat() {
   const question = box.value;
+  const { model } = conversation;
   setDraft("");
   newChat();
+  conversation.model = model;
   setDraft(question);
   send();
 }
@@ -136,6 +146,35 @@ function configure(settings) {
   draw();
 }
 
+/** A reply that is arriving goes on, but one that has not begun would come from the wrong model. */
+function choose(model) {
+  if (inFlight?.reply.isEmpty) stop();
+  conversation.model = model;
+  clearFailure();
+  save();
+  draw();
+}
+
+async function followStatus() {
+  for (;;) {
+    if (!document.hidden) await statusFor(conversation.model).then(drawStatus, drawFailure);
+    await new Promise((resume) => setTimeout(resume, POLL_MS));
+  }
+}
+
+function drawStatus(status) {
+  const chosen = modelFor(conversation.model);
+  if (chosen && chosen !== status.model) return; // The user has chosen another meanwhile.
+  drawPipeline(status);
+  drawChoice(conversation.model);
+  const wasWaking = isWaking;
+  isWaking = status.state === "waking";
+  if (isWaking !== wasWaking) draw();
+}
+
+/** A model that has just gone is no longer listed at the next poll. */
+const drawFailure = (error) => error.code === "model_not_found" || drawOffline();
+
 function showOtherTabsChanges() {
   if (inFlight) return;
   conversation.refresh();
@@ -151,6 +190,7 @@ byId("show-chats").onclick = () => {
   showChats(conversation.id, deleteChat);
 };
 byId("show-settings").onclick = () => editSettings(conversation.settings, configure);
+onChoice(choose);
 box.oninput = () => {
   conversation.draft = box.value;
   saveSoon();
@@ -179,4 +219,4 @@ const wide = matchMedia("(min-width: 50rem)");
 (wide.onchange = () => (byId("pipeline").open = wide.matches))();
 
 openAddress();
-followPipeline();
+followStatus();

@@ -29,6 +29,8 @@ export function explain(error) {
 
 function adviceFor({ code, status }) {
   if (code === "unreachable") return "Check that the server is running, then send again.";
+  if (code === "model_not_found") return "Choose another model, or wait for one to be added.";
+  if (code === "cannot_wake") return "Choose another model meanwhile.";
   if (status === 401 || status === 403) return "Reload the page to log in again.";
   if (status === 429 || status === 503) return "Wait a moment, then send again.";
   if (status === 400) return "Change the message or the settings, or start a new chat.";

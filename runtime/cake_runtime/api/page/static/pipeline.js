@@ -1,19 +1,10 @@
-// The pipeline view, which polls /status.
+// The pipeline view, and the model's name and state.
 
-import { status } from "./api.js";
 import { byId, element, setText, update } from "./dom.js";
 
-const POLL_MS = 500;
 const COLOURS = 5;
 
-export async function followPipeline() {
-  for (;;) {
-    if (!document.hidden) await status().then(draw, drawOffline);
-    await new Promise((resume) => setTimeout(resume, POLL_MS));
-  }
-}
-
-function draw(master) {
+export function drawPipeline(master) {
   const { stages, running, waiting, kvBlocks, freeKvBlocks } = master;
   const bottleneck = bottleneckAtWork(master);
   const usedBlocks = kvBlocks - freeKvBlocks;
@@ -21,12 +12,12 @@ function draw(master) {
   setText(byId("model"), master.model.split("/").findLast(Boolean));
   drawState(master.recovering ? "failover" : master.state, warningOf(master));
   setText(byId("bottleneck"), bottleneck && `Bottleneck: ${bottleneck.message}.`);
-  setText(byId("traffic"), `${running} running · ${waiting} waiting`);
+  setText(byId("traffic"), master.dtype && `${running} running · ${waiting} waiting`);
   update(byId("layers"), layerStrip(stages));
   update(byId("stages"), stages.map((stage, index) => stageCard(stage, index, bottleneck)));
   update(byId("totals"), [
     kvBlocks && gauge("KV cache", usedBlocks, kvBlocks, `${usedBlocks} of ${kvBlocks} blocks`),
-    element("p", { className: "note" }, `${master.dtype} · context of ${master.context} tokens`),
+    master.dtype && element("p", { className: "note" }, `${master.dtype} · context of ${master.context} tokens`),
   ].filter(Boolean));
 }
 
@@ -36,7 +27,7 @@ function bottleneckAtWork({ bottleneck, running, stages }) {
   return running && stage?.[bottleneck.part === "link" ? "linkBusy" : "busy"] ? bottleneck : null;
 }
 
-function drawOffline() {
+export function drawOffline() {
   drawState("offline", "The server does not answer. This is its last known status.");
 }
 
@@ -48,6 +39,8 @@ function drawState(state, warning) {
 
 function warningOf({ recovering, state, message }) {
   if (recovering) return `Failover under way; open replies wait for it.\n${message}`;
+  if (state === "asleep") return "This model is asleep. A message wakes it.";
+  if (state === "waking") return `Waking: ${message}`;
   return state === "ready" ? "" : `Not ready: ${message}`;
 }
 

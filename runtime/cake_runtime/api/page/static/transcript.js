@@ -5,12 +5,12 @@ import { MarkdownView } from "./markdown.js";
 
 const views = [];
 
-/** `streaming` is the turn whose reply is arriving, if any. */
-export function drawTurns(turns, streaming) {
+/** `streaming` is the turn whose reply is arriving, if any. `isWaking` says that it waits for its model. */
+export function drawTurns(turns, streaming, isWaking) {
   views.splice(turns.length).forEach((view) => view.node.remove());
   turns.forEach((turn, index) => {
     if (!views[index]) byId("turns").append((views[index] = new TurnView()).node);
-    views[index].draw(turn, turn === streaming);
+    views[index].draw(turn, turn === streaming, isWaking);
   });
 }
 
@@ -24,11 +24,12 @@ class TurnView {
   #reply = element("article", { className: "reply", ariaLabel: "Reply" }, this.#panel, this.#answer.node, this.#footer);
   node = element("div", {}, this.#question, this.#reply);
 
-  draw({ question, reasoning, answer, speed, ending }, isStreaming) {
+  draw({ question, reasoning, answer, speed, ending }, isStreaming, isWaking) {
     setText(this.#question, question);
     this.#reasoning.draw(reasoning);
     this.#answer.draw(answer);
-    setText(this.#footer, isStreaming ? speed || "Waiting for the first token…" : [speed, ending].filter(Boolean).join(" · "));
+    const waiting = isWaking ? "Waking the model…" : "Waiting for the first token…";
+    setText(this.#footer, isStreaming ? speed || waiting : [speed, ending].filter(Boolean).join(" · "));
     this.#reply.ariaBusy = String(isStreaming);
 
     // The panel opens and closes only when this changes, so that the user's own choice stays.

@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
+from threading import Timer
 from typing import Annotated, Any
 
 from typer import Argument, Option, secho
@@ -18,6 +19,7 @@ from cake_runtime.cli.private_server import private_server
 DEFAULT_SERVER = f"http://localhost:{API_PORT}"
 MAX_INPUT_BYTES = 8 << 20
 
+_WAIT_NOTE_SECONDS = 3
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _sampling = options.section("Sampling")
@@ -52,13 +54,20 @@ def chat(
     device: Annotated[str | None, _local(options.DEVICE_HELP)] = None,
     dtype: Annotated[str | None, _local(options.DTYPE_HELP)] = None,
     api_key: options.ApiKey = None,
+    served_name: Annotated[
+        str | None,
+        Option("--model", metavar="NAME", help="The model to use, if the server has several."),
+    ] = None,
 ) -> None:
     """Chat with a model in the terminal.
 
     Piped input is sent as one message and gets one reply.
     """
     if model and server:
-        raise CakeError("give a MODEL to run here, or a --server to talk to, but not both")
+        raise CakeError(
+            "give a MODEL to run here, or a --server to talk to, but not both; "
+            "--model NAME chooses among a server's models"
+        )
     sampling = RequestDefaults(
         temperature, top_p, top_k, repeat_penalty, repeat_last_n, seed, max_tokens
     ).parameters
@@ -71,18 +80,19 @@ def chat(
             f"a running server cannot change {serve_flags[0]}; pass it to the server when it "
             "starts, or name a MODEL to run here"
         )
+    name = served_name and _encodable(served_name)
     question = None if sys.stdin.isatty() else piped_message()
     with ExitStack() as cleanup:
         if model:
             client = cleanup.enter_context(private_server([*serve_flags, *model]))
         else:
             client = ChatClient(server or DEFAULT_SERVER, api_key)
-        conversation = Conversation(client, system, sampling)
+        conversation = Conversation(client, system, sampling | {"model": name})
         try:
             if question:
                 conversation.ask(question)
             else:
-                client.check()
+                client.check(name)
                 _chat_loop(conversation)
         except CakeError as error:
             raise CakeError(printable(str(error))) from None
@@ -128,8 +138,12 @@ class _ReplyPrinter:
         self._thinking = self._cut_off = False
         self._arrival_times: list[float] = []
         self._tokens = 0
+        self._wait_note = Timer(_WAIT_NOTE_SECONDS, _print_note, ["(waiting for the model)"])
+        if sys.stderr.isatty():
+            self._wait_note.start()
 
     def show(self, event: StreamEvent) -> None:
+        self._wait_note.cancel()
         self._tokens = event.usage.completion_tokens if event.usage else self._tokens
         for choice in event.choices:
             self._cut_off |= choice.finish_reason == "length"
@@ -144,6 +158,7 @@ class _ReplyPrinter:
                 self._arrival_times.append(time.monotonic())
 
     def end(self) -> None:
+        self._wait_note.cancel()
         self._end_thinking()
         if self.text:
             print(flush=True)
@@ -195,8 +210,12 @@ def piped_message() -> str:
 
 
 def _message(role: str, text: str) -> dict[str, str]:
-    # JSON cannot carry the non-UTF-8 bytes that an argument or a typed line may contain.
-    return {"role": role, "content": text.encode(errors="replace").decode()}
+    return {"role": role, "content": _encodable(text)}
+
+
+def _encodable(text: str) -> str:
+    """JSON cannot carry the non-UTF-8 bytes that an argument or a typed line may contain."""
+    return text.encode(errors="replace").decode()
 
 
 def _print_note(text: str, nl: bool = True) -> None:

@@ -4,14 +4,15 @@ It is blocking, so that Ctrl-C can always interrupt it.
 """
 
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import msgspec
 
 from cake_planner.errors import CakeError
+from cake_runtime.gateway.limits import WAIT_SECONDS
 
 SILENCE_SECONDS = 60.0
 """The read timeout. A healthy master sends a keep-alive at least every twenty seconds."""
@@ -36,6 +37,15 @@ class Usage(msgspec.Struct):
 
 class ErrorBody(msgspec.Struct):
     message: str
+    code: Any = None
+
+
+class ListedModel(msgspec.Struct):
+    id: str
+
+
+class ModelList(msgspec.Struct):
+    data: list[ListedModel] = []
 
 
 class StreamEvent(msgspec.Struct):
@@ -60,9 +70,20 @@ class ChatClient:
         if key:
             self._headers["Authorization"] = f"Bearer {key}".encode()
 
-    def check(self) -> None:
-        """Raises unless the server is reachable and accepts the API key."""
-        list(self._lines("GET", "/models"))
+    def check(self, model: str | None = None) -> None:
+        """Raises unless the server is reachable, accepts the API key, and answers to this name.
+
+        It wakes no model.
+        """
+        names = self._model_names()
+        if len(names) > 1 and model not in names:  # They may all be names of a single model.
+            list(self._lines("GET", f"/models/{quote(model or '-')}"))
+
+    def _model_names(self) -> list[str]:
+        body = b"".join(self._lines("GET", "/models"))
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            return [model.id for model in msgspec.json.decode(body, type=ModelList).data]
+        return []
 
     def complete(self, request: dict[str, Any]) -> Generator[StreamEvent]:
         """Streams a reply.
@@ -87,8 +108,12 @@ class ChatClient:
                 self._connection_class(*self._address, timeout=SILENCE_SECONDS)
             ) as connection:
                 connection.request(method, self._base + path, body, self._headers)
+                # A gateway sends nothing while the request waits for its model to start.
+                socket = connection.sock
+                socket.settimeout(SILENCE_SECONDS + WAIT_SECONDS * (method == "POST"))
                 with connection.getresponse() as response:
-                    self._require_success(response)
+                    socket.settimeout(SILENCE_SECONDS)
+                    self._require_success(response, path)
                     yield from iter(lambda: response.readline(MAX_LINE_BYTES), b"")
         except (OSError, HTTPException, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
@@ -97,7 +122,7 @@ class ChatClient:
                 "name another with --server"
             ) from None
 
-    def _require_success(self, response: HTTPResponse) -> None:
+    def _require_success(self, response: HTTPResponse, path: str) -> None:
         if response.status == 401:
             raise CakeError(f"{self._url} needs a valid API key; set CAKE_API_KEY")
         if response.status != 200:
@@ -105,7 +130,14 @@ class ChatClient:
             if response.headers.get_content_type() == "application/json":
                 error = self._event(response.read(MAX_LINE_BYTES)).error
                 message = error.message if error else message
+                if error and error.code == "model_not_found" and path != "/models":
+                    message = self._choice_advice()
             raise CakeError(message)
+
+    def _choice_advice(self) -> str:
+        if names := self._model_names():
+            return f"choose a model of {self._url} with --model: {', '.join(names)}"
+        return f"{self._url} has no model yet; add one, or name another server with --server"
 
     def _event(self, data: bytes) -> StreamEvent:
         try:

@@ -12,11 +12,13 @@ import typer
 from typer.testing import CliRunner
 
 from cake_planner.errors import CakeError
+from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.batch import SamplingParams
 from cake_runtime.cli.chat import Conversation, chat, printable
 from cake_runtime.cli.client import ChatClient
 from tests.runtime.api.recording import record_chunks
 from tests.runtime.api.scripted_fake import serve_script
+from tests.runtime.gateway.fleet import Fleet
 from tests.runtime.rig import until
 
 
@@ -90,6 +92,30 @@ async def test_cake_compatible_flags_reach_the_model(rig, monkeypatch):
     for flag in ("--cpu", "--device=1", "--dtype=f16", "--repeat-last-n=8", "--top-p=2"):
         refusal = (await invoke("--server", rig.url, flag)).exception
         assert isinstance(refusal, CakeError) and flag.partition("=")[0] in str(refusal)
+
+
+async def test_a_gateways_model_is_named_and_waited_for(rig, monkeypatch, tmp_path):
+    monkeypatch.setattr("cake_runtime.cli.client.SILENCE_SECONDS", 1.0)
+    await serve_script(rig, monkeypatch, "Hello")
+    other = ModelEntry("other", ("alias",), asleep=True)
+    async with Fleet(tmp_path) as fleet:
+        gateway = await fleet.gateway(table=RoutingTable((other,)))
+        check, route = ChatClient(gateway.url, None).check, gateway.gateway.registry.update
+        await asyncio.to_thread(check)
+        route(RoutingTable((other, ModelEntry("org/m", asleep=True))))
+        await asyncio.to_thread(check, "org/m")
+        advice = "with --model: other, org/m, alias"
+        for name in None, "org/misspelt?":
+            with pytest.raises(CakeError, match=advice):
+                await asyncio.to_thread(check, name)
+        assert advice in str((await invoke("--server", gateway.url)).exception)
+        assert gateway.model("org/m").idle_seconds is None
+
+        asking = asyncio.create_task(invoke("--server", gateway.url, "--model", "org/m"))
+        await until(lambda: gateway.model("org/m").waiting)
+        await asyncio.sleep(1.2)  # Longer than a server may be silent within a reply.
+        route(RoutingTable((other, ModelEntry("org/m", backends=(BackendEntry(rig.url),)))))
+        assert (await asking).stdout == "Hello\n"
 
 
 def test_printable_escapes_every_control_character():

@@ -25,4 +25,10 @@ def test_options_are_listed_under_the_title_of_their_section():
 
 def test_master_takes_the_options_of_serve():
     assert flags("master") - flags("serve") == {"--model"}
-    assert flags("serve") - flags("master") == {"--filename", "-f", "--exit-with-parent"}
+    on_demand = {"--idle-seconds", "--wait-seconds"}
+    assert flags("serve") - flags("master") == {
+        "--filename",
+        "-f",
+        "--exit-with-parent",
+        *on_demand,
+    }

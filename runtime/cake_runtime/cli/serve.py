@@ -39,7 +39,7 @@ def serve(
     *,
     more_models: Annotated[
         list[str] | None,
-        Argument(metavar="[MODEL]...", help="Further models to serve on the same port."),
+        Argument(metavar="MODEL", help="Further models to serve on the same port."),
     ] = None,
     idle_seconds: options.IdleSeconds = None,
     wait_seconds: options.WaitSeconds = WAIT_SECONDS,

@@ -66,8 +66,9 @@ async def run_child(
             with suppress(ProcessLookupError):
                 end()
             await asyncio.wait([log], timeout=_STOP_SECONDS + grace_seconds(os.environ))
-        if log.done():
-            await process.wait()
+            if log.done():
+                await process.wait()
+                break
         raise
     code = await process.wait()
     ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"

@@ -13,6 +13,7 @@ from benchmarks import cost, q4_k_m, speed
 from benchmarks.fairness import fairness
 from benchmarks.peers import THREADS, machine_limits
 from benchmarks.rows import HEADER
+from benchmarks.start import start
 from benchmarks.telemetry import telemetry
 
 SUITES = {
@@ -22,7 +23,7 @@ SUITES = {
         *(q4_k_m.gguf, q4_k_m.gguf_context, q4_k_m.gguf_quality),
         *(speed.large, speed.transformers, speed.split),
         *(speed.pipeline, speed.prefix, speed.speculation, speed.master),
-        *(cost.memory, cost.quality, speed.growth, telemetry, fairness),
+        *(cost.memory, cost.quality, speed.growth, telemetry, fairness, start),
     )
 }
 

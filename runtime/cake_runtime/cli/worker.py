@@ -21,8 +21,10 @@ from cake_planner.schema.topology import WorkerEntry, parse_topology
 from cake_runtime.cli import options
 from cake_runtime.cli.options import HostOptions
 from cake_runtime.cli.parent import exit_on_deadlock, exit_with_parent
+from cake_runtime.cli.standby import import_model_code
 from cake_runtime.discovery.packets import PORT, PROTOCOL, DiscoveredGpu, DiscoveryReply, key_hash
 from cake_runtime.discovery.responder import DiscoveryResponder
+from cake_runtime.imports import long_lived
 from cake_runtime.link.messages import DeviceReport
 from cake_runtime.link.tls import Credentials
 from cake_runtime.master.topology import read_topology_text
@@ -113,15 +115,15 @@ def worker(
     if model and host.revision in (None, "", "main") and _is_restart(model, worker_options):
         checkpoint = asyncio.run(wait_for_model(model, listener, probes, credentials))
 
-    # By default, torch's threads spin after each step, on cores that another stage could use.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    log.info("Starting: %s", name)
+    import_model_code()
     from cake_runtime.worker.device import worker_devices
     from cake_runtime.worker.link_server import WorkerServer
     from cake_runtime.worker.runner import ModelRunner
 
-    first, *more = (
-        ModelRunner(model, host.revision, d, checkpoint) for d in worker_devices(host.chosen_device)
-    )
+    with long_lived():  # This imports the model's family.
+        names = worker_devices(host.chosen_device)
+        first, *more = (ModelRunner(model, host.revision, each, checkpoint) for each in names)
     if model and not checkpoint and first.shape and not first.shape.revision:
         record_whole(model)
     devices = [runner.describe() for runner in (first, *more)]

@@ -11,10 +11,8 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +25,8 @@ ROUNDS = 5
 _ROOT = Path(__file__).parent.parent
 _PACKAGES = "operator", "planner", "runtime", "telemetry"
 _POLL_SECONDS = 0.02
+_IDLE_SECONDS = 5
+"""A virtual machine hands freed memory back to its host in this time, and must fault it in again."""
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "temperature": 0}
 
 
@@ -74,6 +74,7 @@ def _time_start(tree: Path) -> Start:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         address = f"127.0.0.1:{unused.getsockname()[1]}"
     command = [sys.executable, "-Pm", "cake_runtime", "serve", MODEL, "--api", address]
+    time.sleep(_IDLE_SECONDS)
     lines: list[tuple[float, bytes]] = []
     launched = time.perf_counter()
     with subprocess.Popen(
@@ -95,15 +96,19 @@ def _time_start(tree: Path) -> Start:
 
 
 def _first_token(address: str) -> float | None:
-    """When a chat's first token arrives, or None if the server takes no request yet."""
+    """When a chat's first token arrives, or None if the server is not ready yet."""
     url, headers = f"http://{address}/v1/chat/completions", {"Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(_CHAT).encode(), headers)
-    with suppress(urllib.error.URLError, ConnectionError), urllib.request.urlopen(request) as reply:
+    try:
+        urllib.request.urlopen(f"http://{address}/ready").close()
+    except OSError:
+        return None
+    with urllib.request.urlopen(request) as reply:
         for line in reply:
             event = json.loads(line.removeprefix(b"data: ")) if line.startswith(b"data: {") else {}
             if any(choice["delta"].get("content") for choice in event.get("choices", ())):
                 return time.perf_counter()
-    return None
+    raise RuntimeError("the reply has no text")
 
 
 if __name__ == "__main__":

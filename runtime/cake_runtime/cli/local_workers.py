@@ -1,7 +1,6 @@
 """Starts the worker processes on the master's own machine, and replaces any that fails."""
 
 import asyncio
-import ctypes
 import logging
 import os
 import signal
@@ -11,15 +10,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from cake_planner.errors import CakeError
 from cake_planner.schema.topology import WorkerEntry
-from cake_runtime.cli import standby
 from cake_runtime.cli.options import CLUSTER_KEY_VARIABLE
-from cake_runtime.imports import long_lived
 from cake_runtime.serving import address_of, listen
 from cake_telemetry.settings import grace_seconds
 
@@ -30,8 +26,6 @@ _SUSPENDED_POLLS = 35
 """A worker that is suspended for this long is replaced. Its links time out about then too."""
 _RESTART_SECONDS, _LONGEST_RESTART_SECONDS = 1.0, 16.0
 _MAX_EXITS, _EXIT_WINDOW_SECONDS = 5, 600.0
-_GPU_DEVICE_FILES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
-"""Those of NVIDIA, AMD and WSL2."""
 
 
 class LocalWorker:
@@ -60,13 +54,6 @@ class LocalWorker:
         self._exit_times: deque[float] = deque(maxlen=_MAX_EXITS)
         self._suspended_polls = self._routes_at_exit = 0
         self._restart_seconds = _RESTART_SECONDS
-
-    def give_arguments(self, arguments: list[str]) -> None:
-        """Completes the command of a worker on standby. Any other worker keeps its own."""
-        if self._command[-1] == standby.FLAG:
-            self._command[-1:] = arguments
-            assert self._process.stdin
-            standby.send_arguments(self._process.stdin, arguments)
 
     async def restart_if_ended(self, ready_routes: int = 0) -> None:
         """`ready_routes` counts the routes that have been ready so far.
@@ -125,7 +112,6 @@ class LocalWorker:
         # A new session keeps Ctrl-C from reaching the worker. The master stops it after draining.
         return subprocess.Popen(
             self._command,
-            bufsize=0,
             env=self._environment,
             stdin=subprocess.PIPE,
             pass_fds=[self._listener.fileno()],
@@ -135,19 +121,13 @@ class LocalWorker:
 
 class LocalWorkers:
     def __init__(self, arguments: list[str], cluster_key: str | None) -> None:
-        self.arguments, self._key = list(arguments), cluster_key
+        self._arguments, self._key = arguments, cluster_key
         self._workers: dict[str, LocalWorker] = {}
-
-    def stand_by(self, name: str) -> None:
-        """Starts the named worker early. It waits for `entry` to give it its arguments."""
-        self._workers[name] = LocalWorker(name, [standby.FLAG], self._key)
 
     def entry(self, name: str, device: str) -> WorkerEntry:
         """The topology entry of the named worker, which is started on first use."""
-        arguments = [*self.arguments, f"--device={device}"]
-        if name in self._workers:
-            self._workers[name].give_arguments(arguments)
-        else:
+        if name not in self._workers:
+            arguments = [*self._arguments, f"--device={device}"]
             self._workers[name] = LocalWorker(name, arguments, self._key)
         return self._workers[name].entry
 
@@ -180,17 +160,7 @@ def local_devices(device: str, stages: int | None, min_stages: int) -> list[str]
 
     Without `stages`, every GPU is listed for the planner to choose from.
     """
-    if device == "cpu" or (device == "auto" and not _has_gpu_driver()):
-        devices = ["cpu"]
-    else:
-        with long_lived():
-            from cake_runtime.worker.device import worker_devices  # It imports torch.
+    from cake_runtime.worker.device import worker_devices
 
-        devices = worker_devices(device)
+    devices = worker_devices(device)
     return [devices[n % len(devices)] for n in range(stages or max(len(devices), min_stages))]
-
-
-def _has_gpu_driver() -> bool:
-    with suppress(OSError):
-        return bool(ctypes.CDLL("libcuda.so.1"))
-    return any(Path(file).exists() for file in _GPU_DEVICE_FILES)

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import secrets
 import socket
 from collections.abc import Callable, Coroutine
@@ -22,7 +21,6 @@ from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.cli.local_workers import LocalWorkers, local_devices
 from cake_runtime.cli.options import DISCOVERY_SECONDS, HostOptions, MasterOptions
 from cake_runtime.cli.status_log import log_status
-from cake_runtime.imports import import_transformers_without_torch, long_lived
 from cake_runtime.link.messages import RunLabels
 from cake_runtime.link.tls import Credentials
 from cake_runtime.master.discovered_topology import DiscoveredTopology
@@ -36,8 +34,6 @@ from cake_runtime.serving import Shutdown, address_of, listen, serving
 
 if TYPE_CHECKING:
     from cake_telemetry.sdk import Telemetry
-
-log = logging.getLogger(__name__)
 
 ClientTask = Callable[[Pipeline, str], Coroutine[None, None, None]]
 """A one-off client, such as `cake run`, given the API's URL. The master exits when it returns."""
@@ -59,26 +55,13 @@ class MasterProcess:
         return not (self.host.topology or self.host.cluster_key)
 
     def serve(self, api: str, client_task: ClientTask | None = None) -> None:
+        from cake_telemetry.sdk import Telemetry
+
         self._check_options()
-        log.info("Starting: %s", self.model)
-        # Other users of this machine can reach loopback, so even local workers get a key.
-        key = secrets.token_hex() if self._local_only else self.host.cluster_key
-        with closing(LocalWorkers([], key)) as local:
-            if self._local_only:  # Its imports are the longest part of a start.
-                local.stand_by("stage-0")
-            from cake_telemetry.sdk import Telemetry
+        with closing(Telemetry("cake-master")) as telemetry:
+            self._serve(api, client_task, telemetry)
 
-            with closing(Telemetry("cake-master")) as telemetry:
-                self._serve(api, client_task, telemetry, local, key)
-
-    def _serve(
-        self,
-        api: str,
-        client_task: ClientTask | None,
-        telemetry: "Telemetry",
-        local: LocalWorkers,
-        key: str | None,
-    ) -> None:
+    def _serve(self, api: str, client_task: ClientTask | None, telemetry: "Telemetry") -> None:
         key_file = ApiKeyFile(path) if (path := self.settings.api_key_file) else None
         checkpoint = read_model(self.model, self.host.revision)
         checkpoint.require_whole(self.model)
@@ -94,21 +77,24 @@ class MasterProcess:
             serving_config, run=RunLabels(labels.run_id, labels.user_id, sorted(labels.groups))
         )
         listener = listen(api, "--api")
-        local.arguments += [f"--model={self.model}", f"--revision={checkpoint.revision}"]
-        topology = self._topology(serving_config, local)
-        asyncio.run(
-            self._run(
-                checkpoint,
-                serving_config,
-                topology,
-                local,
-                listener,
-                key,
-                client_task,
-                telemetry,
-                key_file,
+        # Other users of this machine can reach loopback, so even local workers get a key.
+        key = secrets.token_hex() if self._local_only else self.host.cluster_key
+        source = [f"--model={self.model}", f"--revision={checkpoint.revision}"]
+        with closing(LocalWorkers(source, key)) as local:
+            topology = self._topology(serving_config, local)
+            asyncio.run(
+                self._run(
+                    checkpoint,
+                    serving_config,
+                    topology,
+                    local,
+                    listener,
+                    key,
+                    client_task,
+                    telemetry,
+                    key_file,
+                )
             )
-        )
 
     def _check_options(self) -> None:
         settings, discovers = self.settings, self.host.cluster_key and not self.host.topology
@@ -152,13 +138,11 @@ class MasterProcess:
         telemetry: "Telemetry",
         key_file: ApiKeyFile | None,
     ) -> None:
-        disable_progress_bars()  # The master downloads only small files.
-        with long_lived():
-            import_transformers_without_torch()
-            from cake_runtime.api.app import api_app
-            from cake_runtime.api.text.tokenizer import Tokenizer
+        from cake_runtime.api.app import api_app
+        from cake_runtime.api.text.tokenizer import Tokenizer
 
-            settings, tokenizer = self.settings, Tokenizer(self.model, checkpoint)
+        disable_progress_bars()  # The master downloads only small files.
+        settings, tokenizer = self.settings, Tokenizer(self.model, checkpoint)
         tokenizer.warm_up()
         state_slots = serving_config.workload.concurrency if serving_config.shape.recurrent else 0
         short_context = serving_config.shape.short_context

@@ -10,7 +10,7 @@ import typer
 
 from cake_planner.errors import CakeError
 from cake_planner.version import print_version, version_option
-from cake_runtime.cli.standby import with_awaited_arguments
+from cake_runtime.cli.standby import await_activation, standby_worker
 from cake_runtime.imports import long_lived
 
 
@@ -24,9 +24,10 @@ def main() -> None:
         if sys.argv[1:] == ["--version"]:  # Importing the commands takes most of a second.
             print_version("cake")
         else:
-            with long_lived():
-                commands = _commands()
-            commands(with_awaited_arguments(sys.argv[1:]), prog_name="cake")
+            with standby_worker(sys.argv[1:]):
+                with long_lived():
+                    commands = _commands()
+                commands(await_activation(sys.argv[1:]), prog_name="cake")
     except* (CakeError, OSError) as errors:
         sys.exit(f"error: {_first_error(errors)}")
     except* ModuleNotFoundError as errors:

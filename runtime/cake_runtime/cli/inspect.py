@@ -12,6 +12,7 @@ from cake_planner.model.hub import read_model
 from cake_planner.model.shape import Inspection, model_shape
 from cake_planner.schema.feature_levels import FEATURE_LEVEL
 from cake_runtime.cli import options
+from cake_runtime.imports import import_transformers_for_tokenizers
 
 _MAX_MESSAGE_CHARACTERS = 600
 """Even with JSON escapes, this fits in the 4,096 bytes of a pod's termination message."""
@@ -43,7 +44,8 @@ def inspect(
 
 
 def _load_tokenizer(model: str, checkpoint: Checkpoint) -> None:
-    from cake_runtime.api.text.tokenizer import Tokenizer  # It takes seconds to import.
+    import_transformers_for_tokenizers()
+    from cake_runtime.api.text.tokenizer import Tokenizer  # It is slow to import.
 
     Tokenizer(model, checkpoint)
 

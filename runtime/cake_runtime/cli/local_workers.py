@@ -1,21 +1,24 @@
 """Starts the worker processes on the master's own machine, and replaces any that fails."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from cake_planner.errors import CakeError
 from cake_planner.schema.topology import WorkerEntry
+from cake_runtime.cli import standby
 from cake_runtime.cli.options import CLUSTER_KEY_VARIABLE
+from cake_runtime.imports import long_lived
 from cake_runtime.serving import address_of, listen
 from cake_telemetry.settings import grace_seconds
 
@@ -26,6 +29,8 @@ _SUSPENDED_POLLS = 35
 """A worker that is suspended for this long is replaced. Its links time out about then too."""
 _RESTART_SECONDS, _LONGEST_RESTART_SECONDS = 1.0, 16.0
 _MAX_EXITS, _EXIT_WINDOW_SECONDS = 5, 600.0
+_GPU_DEVICE_FILES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
+"""Those of NVIDIA, AMD and WSL2."""
 
 
 class LocalWorker:
@@ -38,19 +43,14 @@ class LocalWorker:
         self._environment = os.environ | (
             {CLUSTER_KEY_VARIABLE: cluster_key} if cluster_key else {}
         )
-        self._listener = listen("127.0.0.1:0", "a worker")
+        waiting = standby.take()
+        self._listener = waiting.listener if waiting else listen("127.0.0.1:0", "a worker")
         self.entry = WorkerEntry(name, address_of(self._listener), layers=())
         identity = [f"--name={name}", "--no-discovery", f"--socket-fd={self._listener.fileno()}"]
-        self._command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "cake_runtime",
-            "worker",
-            *identity,
-            *arguments,
-        ]
-        self._process = self._start()
+        self._arguments = ["worker", *identity, *arguments]
+        if waiting:
+            waiting.activate(self._arguments, self._environment)
+        self._process = waiting.process if waiting else self._start()
         self._exit_times: deque[float] = deque(maxlen=_MAX_EXITS)
         self._suspended_polls = self._routes_at_exit = 0
         self._restart_seconds = _RESTART_SECONDS
@@ -109,14 +109,7 @@ class LocalWorker:
             self._process.kill()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        # A new session keeps Ctrl-C from reaching the worker. The master stops it after draining.
-        return subprocess.Popen(
-            self._command,
-            env=self._environment,
-            stdin=subprocess.PIPE,
-            pass_fds=[self._listener.fileno()],
-            start_new_session=True,
-        )
+        return standby.start_worker(self._arguments, self._listener, self._environment)
 
 
 class LocalWorkers:
@@ -160,7 +153,17 @@ def local_devices(device: str, stages: int | None, min_stages: int) -> list[str]
 
     Without `stages`, every GPU is listed for the planner to choose from.
     """
-    from cake_runtime.worker.device import worker_devices
+    if device == "cpu" or (device == "auto" and not _has_gpu_driver()):
+        devices = ["cpu"]
+    else:
+        with long_lived():
+            from cake_runtime.worker.device import worker_devices  # It imports torch.
 
-    devices = worker_devices(device)
+        devices = worker_devices(device)
     return [devices[n % len(devices)] for n in range(stages or max(len(devices), min_stages))]
+
+
+def _has_gpu_driver() -> bool:
+    with suppress(OSError):
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    return any(Path(file).exists() for file in _GPU_DEVICE_FILES)

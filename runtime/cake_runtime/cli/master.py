@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import secrets
 import socket
 from collections.abc import Callable, Coroutine
@@ -21,6 +22,7 @@ from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.cli.local_workers import LocalWorkers, local_devices
 from cake_runtime.cli.options import DISCOVERY_SECONDS, HostOptions, MasterOptions
 from cake_runtime.cli.status_log import log_status
+from cake_runtime.imports import import_transformers_for_tokenizers, long_lived
 from cake_runtime.link.messages import RunLabels
 from cake_runtime.link.tls import Credentials
 from cake_runtime.master.discovered_topology import DiscoveredTopology
@@ -34,6 +36,8 @@ from cake_runtime.serving import Shutdown, address_of, listen, serving
 
 if TYPE_CHECKING:
     from cake_telemetry.sdk import Telemetry
+
+log = logging.getLogger(__name__)
 
 ClientTask = Callable[[Pipeline, str], Coroutine[None, None, None]]
 """A one-off client, such as `cake run`, given the API's URL. The master exits when it returns."""
@@ -58,6 +62,7 @@ class MasterProcess:
         from cake_telemetry.sdk import Telemetry
 
         self._check_options()
+        log.info("Starting: %s", self.model)
         with closing(Telemetry("cake-master")) as telemetry:
             self._serve(api, client_task, telemetry)
 
@@ -138,10 +143,12 @@ class MasterProcess:
         telemetry: "Telemetry",
         key_file: ApiKeyFile | None,
     ) -> None:
-        from cake_runtime.api.app import api_app
-        from cake_runtime.api.text.tokenizer import Tokenizer
-
         disable_progress_bars()  # The master downloads only small files.
+        with long_lived():
+            import_transformers_for_tokenizers()
+            from cake_runtime.api.app import api_app
+            from cake_runtime.api.text.tokenizer import Tokenizer
+
         settings, tokenizer = self.settings, Tokenizer(self.model, checkpoint)
         tokenizer.warm_up()
         state_slots = serving_config.workload.concurrency if serving_config.shape.recurrent else 0

@@ -1,34 +1,93 @@
-"""Lets a local worker import its libraries while its master still looks up the model and GPUs."""
+"""Starts a master's first local worker before the master has even parsed its options.
+
+A worker's imports are the longest part of a start. On standby, it does them at once, and then
+reads its arguments from standard input. So this module imports nothing that is slow.
+"""
 
 import json
 import os
+import socket
+import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib import import_module
-from typing import IO
 
-from cake_runtime.imports import long_lived
+from cake_runtime.imports import import_transformers_for_layers, long_lived
 
-FLAG = "--standby"
-"""As a worker's last argument, it stands for the arguments that arrive on standard input."""
-
-
-def send_arguments(stdin: IO[bytes], arguments: list[str]) -> None:
-    with suppress(BrokenPipeError):  # A worker that has died is restarted with its whole command.
-        stdin.write(f"{json.dumps(arguments)}\n".encode())
+_STANDBY = ["worker", "--standby"]
+_NOT_LOCAL = "--topology", "--cluster-key", "--help"
 
 
-def with_awaited_arguments(arguments: list[str]) -> list[str]:
-    if arguments[:1] + arguments[-1:] != ["worker", FLAG]:
+@dataclass(frozen=True)
+class StandbyWorker:
+    process: subprocess.Popen[bytes]
+    listener: socket.socket
+
+    def activate(self, arguments: list[str], environment: Mapping[str, str]) -> None:
+        assert self.process.stdin
+        with suppress(BrokenPipeError):  # A worker that has died is restarted like any other.
+            self.process.stdin.write(f"{json.dumps([arguments, environment])}\n".encode())
+            self.process.stdin.flush()
+
+
+_waiting: list[StandbyWorker] = []
+
+
+def start_worker(
+    arguments: list[str], listener: socket.socket, environment: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    # A new session keeps Ctrl-C from reaching the worker. The master stops it after draining.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "cake_runtime", *arguments],
+        env=environment,
+        stdin=subprocess.PIPE,
+        pass_fds=[listener.fileno()],
+        start_new_session=True,
+    )
+
+
+def serves_locally(arguments: list[str], environment: Mapping[str, str]) -> bool:
+    """A guess from the raw command line. A wrong one costs only time."""
+    remote = "CAKE_CLUSTER_KEY" in environment or any(a.startswith(_NOT_LOCAL) for a in arguments)
+    return arguments[:1] in (["serve"], ["master"]) and not remote
+
+
+@contextmanager
+def standby_worker(arguments: list[str]) -> Iterator[None]:
+    """If this command line needs a local worker, one waits for `take` until the block ends."""
+    if serves_locally(arguments, os.environ):
+        listener = socket.create_server(("127.0.0.1", 0))
+        _waiting.append(StandbyWorker(start_worker(_STANDBY, listener, os.environ), listener))
+    try:
+        yield
+    finally:
+        if unused := take():
+            with unused.listener, unused.process:
+                unused.process.kill()
+
+
+def take() -> StandbyWorker | None:
+    return _waiting.pop() if _waiting else None
+
+
+def await_activation(arguments: list[str]) -> list[str]:
+    """Returns this process's real arguments, which a worker on standby has to wait for."""
+    if arguments != _STANDBY:
         return arguments
     import_model_code()
-    if not (line := sys.stdin.readline()):  # The master has exited.
+    if not (line := sys.stdin.readline()).endswith("\n"):  # The master has exited.
         os._exit(0)
-    return [*arguments[:-1], *json.loads(line)]
+    given: list[str]
+    given, environment = json.loads(line)
+    os.environ.update(environment)
+    return given
 
 
 def import_model_code() -> None:
     # By default, torch's threads spin after each step, on cores that another stage could use.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with long_lived():
+        import_transformers_for_layers()
         import_module("cake_runtime.worker.runner")

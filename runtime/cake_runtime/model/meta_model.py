@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from cake_planner.errors import CakeError
@@ -69,8 +71,14 @@ class MetaModel:
         return other
 
     def build(self) -> Any:
+        build = partial(AutoModelForCausalLM.from_config, self.config, trust_remote_code=False)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(self.config, trust_remote_code=False).eval()
+            try:
+                with _NoMetaArithmetic():
+                    model = build()
+            except RuntimeError:  # The family combines a range with a meta tensor.
+                model = build()
+        model = model.to("meta").eval()
         if self.config.model_type == "llama4_text":
             llama4.describe_experts(model)
         return model
@@ -153,6 +161,19 @@ class MetaModel:
                 shape = tuple(tensor.chunk(len(parts))[0].shape)
                 tensors |= {f"{name}.{role}": shape for name in parts}
         return tensors
+
+
+class _NoMetaArithmetic(TorchFunctionMode):
+    """Skips initialisers, and computes ranges such as RoPE's frequencies on the CPU.
+
+    The first arithmetic on a meta tensor imports sympy and torch._dynamo, which takes half a second.
+    """
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == nn.init.__name__:
+            return args[0] if args else kwargs["tensor"]
+        device = {"device": "cpu"} if func is torch.arange else {}
+        return func(*args, **(kwargs or {}) | device)
 
 
 def _decoded(value: Any) -> Any:

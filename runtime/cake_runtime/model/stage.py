@@ -1,6 +1,5 @@
 """A pipeline stage: the layers, embedding and head that one worker holds, with their KV cache."""
 
-import ctypes
 import gc
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,11 +12,10 @@ from cake_runtime.batch import Chunk
 from cake_runtime.model.backend import Backend, Segment
 from cake_runtime.model.expert_offload import ExpertOffload
 from cake_runtime.model.forward_batch import ForwardBatch
+from cake_runtime.model.malloc import return_freed_memory
 from cake_runtime.model.meta_model import layer_name
+from cake_runtime.model.parallel_load import load_parts
 from cake_runtime.model.weights import Weights
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
-"""Returns freed memory to the system. glibc would keep about 2 MiB of slabs for each layer."""
 
 
 class Stage:
@@ -57,10 +55,13 @@ class Stage:
         for name in missing:
             self.backend.meta_model.check(name, self._weights)
         self.release(keep=names)
-        for name in missing:
-            progress(len(self._parts) / len(names))
-            self._parts[name] = self.backend.load(name, self._weights)
-            _malloc_trim(0)
+        load_parts(
+            lambda name: self.backend.load(name, self._weights),
+            missing,
+            self._parts,
+            lambda: progress(len(self._parts) / len(names)),
+            self.backend.device,
+        )
         self._segments = {r: self._segment(r, capacity) for r in ranges}
         self._capacity = capacity
 
@@ -69,6 +70,7 @@ class Stage:
         self._segments = {}
         self._parts = {name: part for name, part in self._parts.items() if name in keep}
         gc.collect()
+        return_freed_memory()
         torch.cuda.empty_cache()
 
     @torch.inference_mode()

@@ -61,13 +61,13 @@ class PackedMatrix(Matrix):
         if source.bias is not None:
             self._bias = functional.pad(source.bias.float(), (0, padding))
         if isinstance(kind, str):
-            slabs = source.coded(kind, _CPU)
+            for rows, fields in source.coded(kind, _CPU):
+                packed = self._pack(rows.start, *map(_whole_bands, fields))
+                first = rows.start // self._panel
+                self._panels[first : first + len(packed)] = packed
         else:
-            slabs = ((rows, (slab.to(kind),)) for rows, slab in source.slabs())
-        for rows, fields in slabs:
-            packed = self._pack(rows.start, *map(_whole_bands, fields))
-            first = rows.start // self._panel
-            self._panels[first : first + len(packed)] = packed
+            for rows, slab in source.slabs():
+                self._store_floats(rows.start, _whole_bands(slab.to(kind)))
         self.layout = CMatrix(
             panels=self._panels,
             scales=self._scales,
@@ -95,8 +95,19 @@ class PackedMatrix(Matrix):
         call.run(self._library)
         return outputs
 
+    def _store_floats(self, first_row: int, weights: Tensor) -> None:
+        """Transposes a slab straight into its panels, so that each weight is copied once."""
+        # bfloat16 interleaves two vectors; see `weights_at` in matmul.h.
+        vectors = 2 if weights.dtype == torch.bfloat16 else 1
+        lanes, count = self._library.cake_lanes(), len(weights) // self._panel
+        source = weights.view(count, -1, vectors, lanes, weights.shape[1])
+        panels = self._panels[first_row // self._panel :][:count].view(weights.dtype)
+        target = panels.view(count, weights.shape[1], -1, lanes, vectors)
+        for vector in range(vectors):
+            target[..., vector] = source[:, :, vector].permute(0, 3, 1, 2)
+
     def _pack(self, first_row: int, weights: Tensor, *factors: Tensor) -> Tensor:
-        """Packs a slab into panels. The slab is floats, or codes with their scales and offsets."""
+        """Packs a slab of codes, with their scales and offsets, into panels."""
         if self._scales is not None:
             self._scales[first_row : first_row + len(weights)] = factors[-1].flatten()
             factors = factors[:-1]
@@ -104,12 +115,8 @@ class PackedMatrix(Matrix):
             return grouped.pack(self._grouped, self._panel, weights, factors)
         if self._kind == "fp8":
             return torch.cat([self._by_panel(field) for field in (weights, *factors)], 1)
-        if self._kind == "int8":
-            weights = functional.pad(weights, (0, -weights.shape[1] % GROUP)).view(torch.int32)
-        if self._kind == torch.bfloat16:  # Interleave two vectors; see `weights_at` in matmul.h.
-            lanes = self._library.cake_lanes()
-            weights = weights.unflatten(0, (-1, 2, lanes)).transpose(1, 2).flatten(0, 2)
-        return self._by_panel(weights)
+        int8 = functional.pad(weights, (0, -weights.shape[1] % GROUP))
+        return self._by_panel(int8.view(torch.int32))
 
     def _by_panel(self, rows: Tensor) -> Tensor:
         return grouped.by_panel(rows, self._panel).flatten(1).view(torch.uint8)

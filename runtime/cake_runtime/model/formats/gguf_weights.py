@@ -35,7 +35,8 @@ class GgufWeights:
         self, stored: StoredTensors, architecture: Architecture, config: Mapping[str, Any]
     ) -> None:
         self._stored, self._architecture, self._config = stored, architecture, config
-        self._joined = "", torch.empty(0)
+        self._joined: dict[str, Tensor] = {}
+        """The joined tensors whose last rows have not been read yet."""
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._stored.shape(name) or joined_shape(name, self._stored.shape)
@@ -121,12 +122,11 @@ class GgufWeights:
 
     def _read_joined(self, name: str, start: int, stop: int | None) -> Tensor:
         """The keys' half is quantised along the other dimension, so the whole becomes floats."""
-        if self._joined[0] != name:
+        if (whole := self._joined.pop(name, None)) is None:
             keys, values = (self.read(half).float() for half in latent_halves(name))
-            self._joined = name, torch.cat([keys.transpose(1, 2), values], 1).flatten(0, 1)
-        whole = self._joined[1]
-        if stop is None or stop >= len(whole):
-            self._joined = "", torch.empty(0)
+            whole = torch.cat([keys.transpose(1, 2), values], 1).flatten(0, 1)
+        if stop is not None and stop < len(whole):
+            self._joined[name] = whole
         return whole[start:stop]
 
 

@@ -10,6 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from cake_runtime.model.kernel_cache import kernel_cache
+
 _SOURCES = Path(__file__).parent
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = [
@@ -38,7 +40,7 @@ def build_library(cc: str, target: str) -> Path:
     digest.update(shlex.join(compiler).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cake" / "kernels"
+    cache = kernel_cache("cpu") or _default_cache()
     path = cache / f"{digest.hexdigest()[:16]}.so"
     if not _is_intact(path):
         cache.mkdir(parents=True, exist_ok=True)
@@ -50,6 +52,10 @@ def build_library(cc: str, target: str) -> Path:
             built.write_bytes(code + hashlib.sha256(code).digest())
             built.replace(path)
     return path
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cake" / "kernels"
 
 
 def _is_intact(path: Path) -> bool:

@@ -5,14 +5,19 @@ Triton trusts whatever it finds there. A truncated file would cost a fast path, 
 
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
+from cake_runtime.model.kernel_cache import kernel_cache
+
 
 def use_checked_cache() -> None:
-    """A manager that the user has named in TRITON_CACHE_MANAGER stays."""
+    """What the user has named in TRITON_CACHE_MANAGER or TRITON_CACHE_DIR stays."""
+    if "TRITON_CACHE_DIR" not in os.environ and (folder := kernel_cache("triton")):
+        os.environ["TRITON_CACHE_DIR"] = str(folder)
     knobs.cache.manager_class = knobs.cache.manager_class or CheckedCache
 
 

@@ -26,7 +26,7 @@ _ROOT = Path(__file__).parent.parent
 _PACKAGES = "operator", "planner", "runtime", "telemetry"
 _POLL_SECONDS = 0.02
 _IDLE_SECONDS = 5
-"""A virtual machine hands freed memory back to its host in this time, and must fault it in again."""
+"""In this time a virtual machine returns freed memory to its host, as it does while idle."""
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "stream": True, "temperature": 0}
 
 

@@ -166,7 +166,7 @@ class MetaModel:
 class _NoMetaArithmetic(TorchFunctionMode):
     """Skips initialisers, and computes ranges such as RoPE's frequencies on the CPU.
 
-    The first arithmetic on a meta tensor imports sympy and torch._dynamo, which takes half a second.
+    The first arithmetic on a meta tensor imports sympy and torch._dynamo, which is slow.
     """
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import secrets
 import socket
 from collections.abc import Callable, Coroutine
@@ -15,7 +16,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.hub import read_model
-from cake_planner.schema.spec import PlacementSpec
+from cake_planner.schema.spec import PlacementSpec, is_hub_id
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.key_file import ApiKeyFile
@@ -62,12 +63,13 @@ class MasterProcess:
         from cake_telemetry.sdk import Telemetry
 
         self._check_options()
-        log.info("Starting: %s", self.model)
         with closing(Telemetry("cake-master")) as telemetry:
             self._serve(api, client_task, telemetry)
 
     def _serve(self, api: str, client_task: ClientTask | None, telemetry: "Telemetry") -> None:
         key_file = ApiKeyFile(path) if (path := self.settings.api_key_file) else None
+        if is_hub_id(self.model) and not os.path.lexists(self.model):
+            log.info("Looking up %s", self.model)
         checkpoint = read_model(self.model, self.host.revision)
         checkpoint.require_whole(self.model)
         placement = self.placement or PlacementSpec()
@@ -122,8 +124,12 @@ class MasterProcess:
         def own_stage() -> WorkerEntry:
             return replace(local.entry("master", host.chosen_device), own=True)
 
-        if host.topology:
-            return TopologyFile(host.topology, serving_config.shape.layer_count, own_stage)
+        layers = serving_config.shape.layer_count
+        listed = TopologyFile(host.topology, layers, own_stage) if host.topology else None
+        # This comes after the quick checks, so that a mistake prints nothing but its error.
+        log.info("Starting: %s", self.model)
+        if listed:
+            return listed
         if host.cluster_key:
             return DiscoveredTopology(
                 own_stage(), host.cluster_key, settings.discovery_timeout, settings.min_workers

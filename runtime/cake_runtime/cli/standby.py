@@ -17,7 +17,8 @@ from importlib import import_module
 from cake_runtime.imports import import_transformers_for_layers, long_lived
 
 _STANDBY = ["worker", "--standby"]
-_NOT_LOCAL = "--topology", "--cluster-key", "--help"
+_NO_STANDBY = "--topology", "--cluster-key", "--help", "--filename", "-f"
+"""These need no local worker, or name a manifest, which adds to the workers' environment."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,6 @@ class StandbyWorker:
         assert self.process.stdin
         with suppress(BrokenPipeError):  # A worker that has died is restarted like any other.
             self.process.stdin.write(f"{json.dumps([arguments, environment])}\n".encode())
-            self.process.stdin.flush()
 
 
 _waiting: list[StandbyWorker] = []
@@ -41,6 +41,7 @@ def start_worker(
     # A new session keeps Ctrl-C from reaching the worker. The master stops it after draining.
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "cake_runtime", *arguments],
+        bufsize=0,  # Closing a buffer that holds data for a dead worker would raise.
         env=environment,
         stdin=subprocess.PIPE,
         pass_fds=[listener.fileno()],
@@ -48,16 +49,17 @@ def start_worker(
     )
 
 
-def serves_locally(arguments: list[str], environment: Mapping[str, str]) -> bool:
+def wants_standby(arguments: list[str], environment: Mapping[str, str]) -> bool:
     """A guess from the raw command line. A wrong one costs only time."""
-    remote = "CAKE_CLUSTER_KEY" in environment or any(a.startswith(_NOT_LOCAL) for a in arguments)
-    return arguments[:1] in (["serve"], ["master"]) and not remote
+    if "CAKE_CLUSTER_KEY" in environment or any(a.startswith(_NO_STANDBY) for a in arguments):
+        return False
+    return arguments[:1] in (["serve"], ["master"])
 
 
 @contextmanager
 def standby_worker(arguments: list[str]) -> Iterator[None]:
     """If this command line needs a local worker, one waits for `take` until the block ends."""
-    if serves_locally(arguments, os.environ):
+    if wants_standby(arguments, os.environ):
         listener = socket.create_server(("127.0.0.1", 0))
         _waiting.append(StandbyWorker(start_worker(_STANDBY, listener, os.environ), listener))
     try:
@@ -79,10 +81,9 @@ def await_activation(arguments: list[str]) -> list[str]:
     import_model_code()
     if not (line := sys.stdin.readline()).endswith("\n"):  # The master has exited.
         os._exit(0)
-    given: list[str]
     given, environment = json.loads(line)
     os.environ.update(environment)
-    return given
+    return list(given)
 
 
 def import_model_code() -> None:

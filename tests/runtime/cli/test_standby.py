@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from cake_runtime.cli.standby import serves_locally
+from cake_runtime.cli.standby import wants_standby
 from tests.runtime.cli.test_commands import CAKE, stages_of
 from tests.runtime.cli.test_local_workers import serving
 
@@ -21,12 +21,13 @@ from tests.runtime.cli.test_local_workers import serving
         ("serve org/model --cluster-key secret", {}, False),
         ("serve org/model", {"CAKE_CLUSTER_KEY": "secret"}, False),
         ("serve --help", {}, False),
+        ("serve -f cluster.yaml", {}, False),
         ("worker --standby", {}, False),
         ("", {}, False),
     ],
 )
 def test_only_a_local_server_starts_a_worker_early(command, environment, expected):
-    assert serves_locally(command.split(), environment) == expected
+    assert wants_standby(command.split(), environment) == expected
 
 
 def test_a_line_and_a_worker_come_before_the_hub_answers_and_an_error_ends_the_worker(tmp_path):
@@ -39,7 +40,7 @@ def test_a_line_and_a_worker_come_before_the_hub_answers_and_an_error_ends_the_w
             command, env=os.environ | settings, stderr=subprocess.PIPE, text=True
         ) as server:
             with hub.accept()[0]:
-                assert "Starting: org/model" in server.stderr.readline()
+                assert "Looking up org/model" in server.stderr.readline()
                 [stage] = stages_of(server)
                 hub.close()
             assert "cannot reach the Hub" in server.stderr.read()

@@ -7,6 +7,7 @@ emulator.c shares, with their pointers rewritten, and the tensors are copied bac
 import ctypes
 import functools
 import subprocess
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,9 +34,14 @@ def arm_library(target, processor, folder):
 class EmulatedLibrary:
     def __init__(self, process, memory):
         self._process, self._memory = process, memory
+        self._lock = threading.Lock()
 
     def __getattr__(self, function):
-        return functools.partial(self._call, function)
+        return functools.partial(self._call_in_turn, function)
+
+    def _call_in_turn(self, *call):
+        with self._lock:  # Layers load on several threads, and the emulator has one pipe.
+            return self._call(*call)
 
     def _call(self, function, argument=0):
         self._used, self._tensors = 0, []

@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import logging
+import os
 import secrets
 import socket
 from collections.abc import Callable, Coroutine
@@ -14,13 +16,14 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.hub import read_model
-from cake_planner.schema.spec import PlacementSpec
+from cake_planner.schema.spec import PlacementSpec, is_hub_id
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.cli.local_workers import LocalWorkers, local_devices
 from cake_runtime.cli.options import DISCOVERY_SECONDS, HostOptions, MasterOptions
 from cake_runtime.cli.status_log import log_status
+from cake_runtime.imports import import_transformers_for_tokenizers, long_lived
 from cake_runtime.link.messages import RunLabels
 from cake_runtime.link.tls import Credentials
 from cake_runtime.master.discovered_topology import DiscoveredTopology
@@ -34,6 +37,8 @@ from cake_runtime.serving import Shutdown, address_of, listen, serving
 
 if TYPE_CHECKING:
     from cake_telemetry.sdk import Telemetry
+
+log = logging.getLogger(__name__)
 
 ClientTask = Callable[[Pipeline, str], Coroutine[None, None, None]]
 """A one-off client, such as `cake run`, given the API's URL. The master exits when it returns."""
@@ -63,6 +68,8 @@ class MasterProcess:
 
     def _serve(self, api: str, client_task: ClientTask | None, telemetry: "Telemetry") -> None:
         key_file = ApiKeyFile(path) if (path := self.settings.api_key_file) else None
+        if is_hub_id(self.model) and not os.path.lexists(self.model):
+            log.info("Looking up %s", self.model)
         checkpoint = read_model(self.model, self.host.revision)
         checkpoint.require_whole(self.model)
         placement = self.placement or PlacementSpec()
@@ -117,8 +124,12 @@ class MasterProcess:
         def own_stage() -> WorkerEntry:
             return replace(local.entry("master", host.chosen_device), own=True)
 
-        if host.topology:
-            return TopologyFile(host.topology, serving_config.shape.layer_count, own_stage)
+        layers = serving_config.shape.layer_count
+        listed = TopologyFile(host.topology, layers, own_stage) if host.topology else None
+        # This comes after the quick checks, so that a mistake prints nothing but its error.
+        log.info("Starting: %s", self.model)
+        if listed:
+            return listed
         if host.cluster_key:
             return DiscoveredTopology(
                 own_stage(), host.cluster_key, settings.discovery_timeout, settings.min_workers
@@ -138,10 +149,12 @@ class MasterProcess:
         telemetry: "Telemetry",
         key_file: ApiKeyFile | None,
     ) -> None:
-        from cake_runtime.api.app import api_app
-        from cake_runtime.api.text.tokenizer import Tokenizer
-
         disable_progress_bars()  # The master downloads only small files.
+        with long_lived():
+            import_transformers_for_tokenizers()
+            from cake_runtime.api.app import api_app
+            from cake_runtime.api.text.tokenizer import Tokenizer
+
         settings, tokenizer = self.settings, Tokenizer(self.model, checkpoint)
         tokenizer.warm_up()
         state_slots = serving_config.workload.concurrency if serving_config.shape.recurrent else 0

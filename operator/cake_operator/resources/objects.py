@@ -21,6 +21,7 @@ from cake_operator.kube.kinds import (
 from cake_operator.resources import keys
 from cake_operator.resources.pod_telemetry import with_telemetry
 from cake_operator.resources.pods import (
+    CACHE_FOLDER,
     Image,
     model_argument,
     on_nodes,
@@ -128,6 +129,10 @@ def worker(
     settings = _with_telemetry(cluster, cluster.parsed_spec.worker)
     if device.resource and nvidia_runtime and settings.runtime_class_name is None:
         settings = structs.replace(settings, runtime_class_name=NVIDIA_RUNTIME)
+    env = {"CAKE_DEVICE": "cuda" if device.resource else "cpu"}
+    # Other clusters may write to a hostPath, and a worker runs the kernels that it finds.
+    if "persistentVolumeClaim" in (cache or {}) and version.feature_level >= FeatureLevel.GATEWAY:
+        env["CAKE_KERNEL_CACHE"] = f"{CACHE_FOLDER}/kernels"
     template = pod_template(
         cluster,
         version.image,
@@ -144,7 +149,7 @@ def worker(
             "--no-discovery",
             *settings.args,
         ],
-        env={"CAKE_DEVICE": "cuda" if device.resource else "cpu"},
+        env=env,
         secrets=version.secrets,
         gpu=device.resource,
         container={

@@ -18,7 +18,8 @@ class FeatureLevel(IntEnum):
     """The master takes `--cors-origin` and `--strict`. Workers score prompts, and hold back end
     tokens for `min_tokens`."""
     GATEWAY = 4
-    """`cake gateway` exists. The master resumes replies, and reports its idle time."""
+    """`cake gateway` exists. The master resumes replies, and reports its idle time. Workers take
+    `CAKE_KERNEL_CACHE`."""
 
 
 FEATURE_LEVEL = int(max(FeatureLevel))

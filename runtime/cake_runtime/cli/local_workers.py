@@ -154,7 +154,7 @@ def local_devices(device: str, stages: int | None, min_stages: int) -> list[str]
 
     Without `stages`, every GPU is listed for the planner to choose from.
     """
-    if device == "cpu" or (device == "auto" and not _has_gpu_driver()):
+    if is_cpu(device):
         devices = ["cpu"]
     else:
         with long_lived():
@@ -162,6 +162,11 @@ def local_devices(device: str, stages: int | None, min_stages: int) -> list[str]
 
         devices = worker_devices(device)
     return [devices[n % len(devices)] for n in range(stages or max(len(devices), min_stages))]
+
+
+def is_cpu(device: str) -> bool:
+    """Whether --device surely means the CPU, which can be told without importing torch."""
+    return device == "cpu" or (device == "auto" and not _has_gpu_driver())
 
 
 def _has_gpu_driver() -> bool:

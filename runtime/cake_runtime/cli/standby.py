@@ -65,9 +65,13 @@ def standby_worker(arguments: list[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        if unused := take():
-            with unused.listener, unused.process:
-                unused.process.kill()
+        dismiss()
+
+
+def dismiss() -> None:
+    if unused := take():
+        with unused.listener, unused.process:
+            unused.process.kill()
 
 
 def take() -> StandbyWorker | None:

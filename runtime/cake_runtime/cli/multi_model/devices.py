@@ -1,22 +1,18 @@
 """Measures this machine's memory. A child process asks torch about GPUs, and then exits."""
 
-import ctypes
 import subprocess
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 import psutil
 
 from cake_planner.errors import CakeError
 from cake_planner.model.memory import usable_bytes
+from cake_runtime.cli.local_workers import is_cpu
 from cake_runtime.cli.multi_model.memory import Machine
 from cake_runtime.link.messages import DeviceReport
 from cake_runtime.worker.cgroup import memory_limit
 
-_GPU_DEVICE_FILES = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
-"""Those of NVIDIA, AMD and WSL2."""
 _PROBE_SECONDS = 300
 
 
@@ -25,15 +21,9 @@ def measure_machine(device: str) -> Machine:
     total = int(min(memory.total, memory_limit()))
     available = min(usable_bytes("cpu", total), memory.available)
     host = DeviceReport("host", "cpu", "CPU", total, available)
-    if device == "cpu" or (device == "auto" and not _has_gpu_driver()):
+    if is_cpu(device):
         return Machine([host], host)
     return Machine(_probe(device), host)
-
-
-def _has_gpu_driver() -> bool:
-    with suppress(OSError):
-        return bool(ctypes.CDLL("libcuda.so.1"))
-    return any(Path(file).exists() for file in _GPU_DEVICE_FILES)
 
 
 def _probe(device: str) -> list[DeviceReport]:

@@ -13,6 +13,7 @@ from cake_planner.model.hub import read_model
 from cake_planner.schema.spec import PlacementSpec
 from cake_runtime.api.auth import check_login
 from cake_runtime.api.key_file import ApiKeyFile
+from cake_runtime.cli import standby
 from cake_runtime.cli.flags import as_arguments, given
 from cake_runtime.cli.gateway import run_gateway
 from cake_runtime.cli.master import MasterProcess
@@ -37,6 +38,7 @@ def serve_on_demand(
     wait_seconds: float,
 ) -> None:
     """`masters` are what `cake serve` would run for each model alone. Their options are equal."""
+    standby.dismiss()  # Each child starts workers of its own.
     _check_options(masters)
     host, flags = masters[0].host, masters[0].settings
     key_file = ApiKeyFile(flags.api_key_file) if flags.api_key_file else None

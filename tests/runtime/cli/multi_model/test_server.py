@@ -179,6 +179,7 @@ async def test_two_models_serve_through_a_crash_and_a_drain(models, tmp_path):
         expected = await text_of(await stream(second))
         assert not expected.startswith(await text_of(await stream(first, 20)))
 
+        assert not any("--standby" in child.cmdline() for child in front.children())
         (child,) = [child for child in front.children() if second in child.cmdline()]
         (port,) = {c.laddr.port for c in child.net_connections() if c.status == "LISTEN"} - {
             c.laddr.port for worker in child.children() for c in worker.net_connections()

@@ -65,9 +65,10 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for tokenizers in which every token means the same."""
-        tokens = sorted(self._tokenizer.get_vocab().items(), key=lambda entry: entry[::-1])
-        return hashlib.sha256(msgspec.json.encode(tokens)).hexdigest()[:16]
+        """Equal for tokenizers that give a request the same prompt, sampling and end tokens."""
+        settings = self._tokenizer.chat_template, self.defaults, sorted(self.end_tokens)
+        rules = self._tokenizer.backend_tokenizer.to_str().encode()
+        return hashlib.sha256(rules + msgspec.json.encode(settings)).hexdigest()[:16]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Control tokens in the text are encoded as control tokens. There is never a second BOS."""

@@ -68,7 +68,8 @@ async def serving(
     )
     await runner.setup()
     assert runner.server is not None
-    _allow_open_files(2 * MAX_CONNECTIONS)
+    # A gateway has up to two connections to a master for each of its clients'.
+    _allow_open_files(4 * MAX_CONNECTIONS)
     accepting = asyncio.create_task(limiter.run(listener, runner.server))
     try:
         yield

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import resource
 
 import aiohttp
 import pytest
@@ -7,6 +8,14 @@ from aiohttp import web
 
 from cake_runtime import serving as servers
 from tests.runtime.rig import KEY, credentials
+
+
+async def test_a_server_may_open_three_connections_for_each_client(monkeypatch):
+    limits = [(1024, 10**6)]
+    monkeypatch.setattr(resource, "getrlimit", lambda _: limits[-1])
+    monkeypatch.setattr(resource, "setrlimit", lambda _, limit: limits.append(limit))
+    async with servers.serving(web.Application(), servers.listen("127.0.0.1:0", "test")):
+        assert limits[-1][0] > 3 * servers.MAX_CONNECTIONS
 
 
 @pytest.mark.parametrize("secure", [False, True])

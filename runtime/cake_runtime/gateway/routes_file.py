@@ -51,6 +51,9 @@ class RoutesFile:
 
     def _refresh(self) -> bool:
         try:
+            # A pipe could not be read twice, and opening one may block every stream.
+            if self._path.is_fifo():
+                raise CakeError(f"--routes {self._path} is a pipe; name a regular file")
             with self._path.open(encoding="utf-8-sig") as file:
                 text = file.read(MAX_CHARACTERS)
             if (digest := topology_digest(text)) == self.digest:

@@ -1,5 +1,6 @@
 import asyncio
 import codecs
+import os
 
 import pytest
 
@@ -52,6 +53,12 @@ def test_a_bad_file_is_explained(tmp_path, data, cause):
     if data is not None:
         (tmp_path / "routes").write_bytes(data)
     with pytest.raises(CakeError, match=cause):
+        RoutesFile(tmp_path / "routes")
+
+
+def test_a_pipe_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "routes")
+    with pytest.raises(CakeError, match="is a pipe"):
         RoutesFile(tmp_path / "routes")
 
 

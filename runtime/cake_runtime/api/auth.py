@@ -80,13 +80,17 @@ def _login_refused(given: list[tuple[str, str]]) -> ApiError:
     return ApiError(message, code="invalid_login", status=401)
 
 
+def refusal_status(request: web.Request) -> int:
+    return 403 if _PAGE_HEADER in request.headers else 401
+
+
 def key_refused(request: web.Request) -> ApiError:
-    status = 403 if _PAGE_HEADER in request.headers else 401
     problem = (
         "wrong" if any(scheme == "bearer" for scheme, _ in _credentials(request)) else "missing"
     )
     advice = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-    return ApiError(f"the API key is {problem}; {advice}", code="invalid_api_key", status=status)
+    message = f"the API key is {problem}; {advice}"
+    return ApiError(message, code="invalid_api_key", status=refusal_status(request))
 
 
 def is_among(given: str, secrets: list[str]) -> bool:

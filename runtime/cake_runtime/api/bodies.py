@@ -2,8 +2,8 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import msgspec
@@ -43,6 +43,17 @@ class BodyReader:
         finally:
             self._held_bytes -= len(body)
 
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Counts what a body refers to, and what is then kept with it."""
+        if self._held_bytes + size > MAX_HELD_BYTES:
+            raise _over_budget()
+        self._held_bytes += size
+        try:
+            yield
+        finally:
+            self._held_bytes -= size
+
     async def _fill(self, body: bytearray, http: web.Request) -> None:
         deadline = asyncio.timeout(BODY_SECONDS)
         self._uploads[deadline] = body
@@ -60,8 +71,7 @@ class BodyReader:
                         self._evict_largest()
         except TimeoutError:
             if deadline not in self._uploads:
-                message = "too much is being sent at once; try again soon"
-                raise CakeError(message, "QueueFull") from None
+                raise _over_budget() from None
             raise ApiError(f"the body took over {BODY_SECONDS:g} s to arrive", status=408) from None
         finally:
             self._uploads.pop(deadline, None)
@@ -76,6 +86,10 @@ class BodyReader:
         body.clear()
         if not deadline.expired():
             deadline.reschedule(0)
+
+
+def _over_budget() -> CakeError:
+    return CakeError("too much is being sent at once; try again soon", "QueueFull")
 
 
 def parse_object(body: bytes | bytearray) -> dict[str, Any]:

@@ -13,10 +13,10 @@ _ENTRY_BYTES = 512
 class ByteCache:
     """Requests are read on threads, so it has a lock. What was used least recently goes first."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int | None = None) -> None:
         self._lock = threading.Lock()
         self._entries: LRUCache[str, bytes] = LRUCache(
-            MAX_STORED_BYTES, getsizeof=lambda data: len(data) + _ENTRY_BYTES
+            max_bytes or MAX_STORED_BYTES, getsizeof=lambda data: len(data) + _ENTRY_BYTES
         )
 
     def read(self, key: str) -> bytes | None:

@@ -5,7 +5,7 @@ without checks the client's key against the masters' keys if it has them, and pa
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 from aiohttp import web
 
 from cake_planner.errors import CakeError
-from cake_runtime.api.auth import is_among, key_refused, keys_of
+from cake_runtime.api.auth import is_among, key_refused, keys_of, refusal_status
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.gateway.registry import Model
@@ -24,8 +24,11 @@ _MAX_TRIED_KEYS = 8
 @dataclass(frozen=True)
 class Grant:
     model: Model
-    keys: Sequence[str] = ()
-    """The keys to try on a master. While one is being replaced, a master may know only some."""
+    keys: Callable[[], Sequence[str]]
+    """The keys to try on a master. They may change while the request is open, and a master may
+    then know only some."""
+    refusal_status: int
+    """For a client whose key the master refuses."""
     verified: bool = True
     """Whether the client is known to be entitled. Only then does it count as demand."""
     scope: str = ""
@@ -34,7 +37,7 @@ class Grant:
 
 class Access:
     def __init__(self, has_own_key: bool, backend_key: str | None) -> None:
-        self.has_own_key = has_own_key
+        self._has_own_key = has_own_key
         self._backend_keys = [backend_key] if backend_key else []
         self._files: dict[str, ApiKeyFile] = {}
 
@@ -54,29 +57,25 @@ class Access:
         return grant
 
     def scope(self, http: web.Request) -> str:
-        keys = [] if self.has_own_key else keys_of(http)[:1]
-        return "".join(hashlib.sha256(key.encode()).hexdigest() for key in keys)
+        keys = [] if self._has_own_key else keys_of(http)
+        return hashlib.sha256("\n".join(keys).encode()).hexdigest() if keys else ""
 
     def _grant(self, http: web.Request, model: Model) -> Grant | None:
-        given = keys_of(http)
+        given, status = keys_of(http), refusal_status(http)
+        if self._has_own_key:
+            return Grant(model, lambda: self._known_keys(model)[:_MAX_TRIED_KEYS] or given, status)
         statuses = [backend.status for backend in model.backends if backend.answering]
-        keyed = model.entry.keyed or any(status and status.keyed for status in statuses)
-        # An older master does not say whether it needs a key.
-        if not keyed and all(backend.relays for backend in model.backends if backend.status):
-            return Grant(model)
-        known = [*self._backend_keys, *self._keys_in(model.entry.key_files)]
-        if self.has_own_key:
-            return Grant(model, known[:_MAX_TRIED_KEYS] or given)
-        if not keyed:
-            return Grant(model, given, scope=self.scope(http))
-        if known:
+        if not (model.entry.keyed or any(each and each.keyed for each in statuses)):
+            may_be_keyed = any(backend.status and backend.wants_key for backend in model.backends)
+            return Grant(model, given.copy, status, scope=self.scope(http) if may_be_keyed else "")
+        if known := self._known_keys(model):
             given = [key for key in given if is_among(key, known)]
-        return Grant(model, given, bool(known), self.scope(http)) if given else None
+        return Grant(model, given.copy, status, bool(known), self.scope(http)) if given else None
 
-    def _keys_in(self, paths: Sequence[str]) -> list[str]:
-        for path in paths:
+    def _known_keys(self, model: Model) -> list[str]:
+        for path in model.entry.key_files:
             if path not in self._files:
                 with suppress(CakeError):
                     self._files[path] = ApiKeyFile(Path(path))
-        files = filter(None, map(self._files.get, paths))
-        return [key for file in files for key in sorted(file.keys())]
+        files = filter(None, map(self._files.get, model.entry.key_files))
+        return [*self._backend_keys, *(key for file in files for key in sorted(file.keys()))]

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import aiohttp
 import msgspec
@@ -26,8 +27,9 @@ from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.api.ollama import writer as ollama
 from cake_runtime.gateway import model_routes, protocol_routes
 from cake_runtime.gateway.access import Access
+from cake_runtime.gateway.affinity import MAX_AFFINITY_BYTES
 from cake_runtime.gateway.limits import MAX_WAITING, WAIT_SECONDS, WaitLimits
-from cake_runtime.gateway.peers import PEER_PATH, SharedCache
+from cake_runtime.gateway.peers import AFFINITY_PATH, PEER_PATH, SharedCache
 from cake_runtime.gateway.registry import Registry
 from cake_runtime.gateway.service import GatewayService
 from cake_runtime.gateway.telemetry import GatewayTelemetry
@@ -60,11 +62,16 @@ class Gateway:
         self._activity = Activity()
         self._limits = WaitLimits(settings.wait_seconds, settings.max_queue)
         bodies, metrics = BodyReader(), GatewayTelemetry(telemetry, lambda: self.status().models)
-        self.cache = cache = SharedCache(session, lambda: registry.peers, settings.peer_key, bodies)
+        shared = partial(SharedCache, session, lambda: registry.peers, settings.peer_key, bodies)
+        # They are apart, so that routing many requests evicts no stored response.
+        self.cache, self.affinity = shared(PEER_PATH), shared(AFFINITY_PATH, MAX_AFFINITY_BYTES)
+        peer_routes = {PEER_PATH: self.cache.answer, AFFINITY_PATH: self.affinity.answer}
         access = Access(bool(settings.api_key or settings.key_file), settings.backend_key)
-        service = GatewayService(registry, access, cache, bodies, self._limits, metrics)
+        service = GatewayService(
+            registry, access, self.cache, self.affinity, bodies, self._limits, metrics
+        )
         errors = error_middleware(anthropic.ERROR_BODIES | ollama.ERROR_BODIES)
-        auth = auth_middleware(settings.api_key, settings.ui_auth, settings.key_file, [PEER_PATH])
+        auth = auth_middleware(settings.api_key, settings.ui_auth, settings.key_file, peer_routes)
         self.app = app = web.Application(middlewares=[errors, auth, self._count])
         limit_keep_alive(app, lambda: self.draining)
         allow_origins(app, settings.cors_origins)
@@ -72,7 +79,7 @@ class Gateway:
             [
                 *protocol_routes.routes(service),
                 *model_routes.routes(service),
-                web.post(PEER_PATH, cache.answer),
+                *(web.post(path, answer) for path, answer in peer_routes.items()),
                 web.get("/health", self._health),
                 web.get("/ready", self._ready),
                 web.get("/status", self._status),

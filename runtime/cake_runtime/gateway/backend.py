@@ -44,6 +44,8 @@ class Backend:
         self.status: MasterStatus | None = None
         """The last answer, however old."""
         self.answering = False
+        self.is_other_server = False
+        """Whether the last answer came from something that is not a master."""
         self.listed = True
         self.polled = asyncio.Event()
         """Set once the first poll has ended."""
@@ -63,6 +65,11 @@ class Backend:
     def relays(self) -> bool:
         """Whether it speaks the relay protocol. An older master is only proxied."""
         return self.status is not None and self.status.feature_level >= FeatureLevel.GATEWAY
+
+    @property
+    def wants_key(self) -> bool:
+        """An older master does not say whether it needs one."""
+        return not self.relays or (self.status is not None and self.status.keyed)
 
     @property
     def load(self) -> int:
@@ -100,16 +107,19 @@ class Backend:
                         await self._poll_now.wait()
 
     async def fetch_status(self) -> MasterStatus | None:
-        with suppress(*_NETWORK_ERRORS, ValueError, RecursionError):
+        try:
             async with (
                 asyncio.timeout(_POLL_TIMEOUT_SECONDS),
                 self._session.get(f"{self.url}/status", allow_redirects=False) as response,
             ):
-                body = await read_at_most(response, _MAX_STATUS_BYTES)
-                status = msgspec.json.decode(body, type=MasterStatus)
-                is_another = self._hostname and status.hostname not in ("", self._hostname)
-                return None if is_another else status
-        return None
+                status = _decode_status(await read_at_most(response, _MAX_STATUS_BYTES))
+        except (*_NETWORK_ERRORS, ValueError):
+            self.is_other_server = False
+            return None
+        # A proxy answers with 5xx while the master behind it is down.
+        self.is_other_server = not status and response.status < 500
+        is_another = status and self._hostname and status.hostname not in ("", self._hostname)
+        return None if is_another else status
 
     @asynccontextmanager
     async def request(
@@ -161,7 +171,8 @@ class Backend:
                 log.warning("%s has been silent for %.0f s", self.url, silence)
                 self.abort_requests()
         self.polled.set()
-        if (state := status.state if status else "not answering") != self._logged_state:
+        absence = "not a master" if self.is_other_server else "not answering"
+        if (state := status.state if status else absence) != self._logged_state:
             log.info("%s is %s", self.url, state)
             self._logged_state = state
         if self._summary() != before:
@@ -171,6 +182,14 @@ class Backend:
         """What a waiting request cares about."""
         status = self.status if self.answering else None
         return status and (status.state, status.model, status.keyed, status.fingerprint)
+
+
+def _decode_status(body: bytes) -> MasterStatus | None:
+    """A gateway's status has a master's form, but names no model."""
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        if (status := msgspec.json.decode(body, type=MasterStatus)).model:
+            return status
+    return None
 
 
 async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:

@@ -6,8 +6,10 @@ one at a time, so the one that crashes a second master is found without the othe
 
 from typing import Literal
 
+from cake_runtime.api.relay.messages import MAX_ISOLATION_SECONDS
+
 ISOLATION_SECONDS = 10.0
-"""A suspect waits this long to run alone, and then keeps the others waiting for at most as long."""
+"""A suspect waits this long to run alone, and then runs beside the others."""
 _GROWTH = 4
 """That time grows by this factor with each crash that the request shared with others."""
 TOKENS_TO_CLEAR = 2
@@ -28,7 +30,7 @@ class CrashRecord:
 
     @property
     def isolation_seconds(self) -> float:
-        return float(ISOLATION_SECONDS * _GROWTH ** (self._crashes - 1))
+        return float(min(ISOLATION_SECONDS * _GROWTH ** (self._crashes - 1), MAX_ISOLATION_SECONDS))
 
     def record_break(self, crashed: bool, alone: bool) -> Verdict:
         if crashed and alone and self.suspect:

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
-from functools import partial
 from typing import TypeVar
 
 import aiohttp
@@ -17,7 +17,6 @@ from cake_runtime.api.relay.messages import ISOLATION_PATH
 from cake_runtime.gateway.access import Grant
 from cake_runtime.gateway.backend import Backend, BackendLost
 from cake_runtime.gateway.crash_record import MAX_BREAKS, CrashRecord
-from cake_runtime.gateway.isolation import Isolation
 from cake_runtime.gateway.limits import WaitLimits
 from cake_runtime.gateway.telemetry import RequestTelemetry
 
@@ -46,9 +45,9 @@ class Dispatch:
         """`choose` is given the load of each master that could serve, by URL."""
         self.fingerprint: Fingerprint | None = None
         """Set once a master has begun the reply. Only an equal one may go on."""
-        self._model, self._keys, self._verified = grant.model, [*grant.keys], grant.verified
+        self._grant, self._model, self._verified = grant, grant.model, grant.verified
         self._limits, self._choose, self._telemetry = limits, choose, telemetry
-        self._crashes, self._isolation = CrashRecord(), Isolation()
+        self._crashes = CrashRecord()
         self._refused: dict[Backend, float] = {}
         """When each master that has refused may be asked again."""
         self._accepted = self._resuming = False
@@ -64,18 +63,21 @@ class Dispatch:
                 process = backend.status.process if backend.status else None
                 try:
                     async with AsyncExitStack() as stack:
-                        await self._isolate(backend, stack)
+                        turn = await self._take_turn(backend, stack)
                         try:
                             async with aclosing(attempt(backend)) as items:
                                 async for item in items:
+                                    if turn and not self._crashes.suspect:
+                                        turn = None
+                                        await stack.aclose()
                                     yield item
                             return
                         except BackendLost as lost:
-                            # An older master has no lock, so its second crash is the last.
-                            alone = self._isolation.held or not backend.relays
+                            # An older master has no turns, so its second crash is the last.
+                            alone = _is_alone(turn) or not backend.relays
                             await self._record_break(backend, process, lost, alone)
-                except BackendLost:
-                    pass  # The request was still waiting for the lock.
+                except BackendLost:  # The request was still waiting for its turn.
+                    self._back_off(backend)
                 except Refused as refused:
                     self._record_refusal(backend, refused.error)
         except BaseException as error:  # A stream reports its error in band, and raises nothing.
@@ -86,17 +88,19 @@ class Dispatch:
 
     def progressed(self, tokens: int) -> None:
         """Takes the number of tokens that the furthest choice has gained in this attempt."""
-        self._deadline = None
+        if self._deadline:
+            self._reset_wait()
         self._crashes.record_progress(tokens)
         if self._resuming and not self._crashes.suspect:
-            self._isolation.release()
             self._set_resuming(False)
 
     @asynccontextmanager
     async def request(
         self, backend: Backend, method: str, path: str, body: bytes = b""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        for key in [*self._keys] or [""]:
+        keys = self._grant.keys()
+        # The master may have got a key since its last status.
+        for key in keys if keys and backend.wants_key else ["", *keys]:
             headers = {"Content-Type": "application/json", **self._telemetry.headers}
             if key:
                 headers["Authorization"] = f"Bearer {key}"
@@ -108,22 +112,26 @@ class Dispatch:
             f"the master of {self._model.name} refused the API key; send that model's key, or give "
             "it to the gateway with --backend-key (api.keySecretRef in a CakeCluster)",
             code="invalid_api_key",
-            status=401,
+            status=self._grant.refusal_status,
         )
 
-    async def _isolate(self, backend: Backend, stack: AsyncExitStack) -> None:
-        if self._crashes.suspect and backend.relays:
-            lock = partial(self.request, backend, "POST", ISOLATION_PATH)
-            seconds = self._crashes.isolation_seconds
-            await stack.enter_async_context(self._isolation.taken(lock, seconds))
+    async def _take_turn(
+        self, backend: Backend, stack: AsyncExitStack
+    ) -> aiohttp.ClientResponse | None:
+        """A suspect's turn in the master's `SuspectQueue`, which lasts until the stack closes."""
+        if not (self._crashes.suspect and backend.relays):
+            return None
+        path = f"{ISOLATION_PATH}?seconds={self._crashes.isolation_seconds}"
+        return await stack.enter_async_context(self.request(backend, "POST", path))
 
     async def _record_break(
         self, backend: Backend, process: str | None, lost: BackendLost, alone: bool
     ) -> None:
         if self._limits.closed or not lost.delivered:
-            self._refused[backend] = time.monotonic() + _BUSY_SECONDS
+            self._back_off(backend)
             return
-        self._accepted, self._deadline = True, None
+        self._accepted = True
+        self._reset_wait()
         self._set_resuming(True)
         status = None if lost.silent else await backend.fetch_status()
         crashed = status is None or status.process != process
@@ -142,7 +150,7 @@ class Dispatch:
                 raise ApiError(f"{message}; see its log", code="master_lost", status=502)
 
     def _record_refusal(self, backend: Backend, error: ApiError) -> None:
-        self._refused[backend] = time.monotonic() + _BUSY_SECONDS
+        self._back_off(backend)
         if error.code == "not_ready":
             backend.doubt()
             if self.fingerprint is not None and not self._resuming:
@@ -153,6 +161,16 @@ class Dispatch:
         is_new = not self._accepted and self.fingerprint is None
         if is_new and all(each in self._refused for each in self._model.backends if each.ready):
             raise error
+
+    def _back_off(self, backend: Backend) -> None:
+        """Past the deadline a refusal is final, or masters that refuse in turn would never end."""
+        now = time.monotonic()
+        self._deadline = self._deadline or now + self._limits.seconds
+        self._refused[backend] = now + _BUSY_SECONDS if now < self._deadline else math.inf
+
+    def _reset_wait(self) -> None:
+        self._deadline = None
+        self._refused.clear()
 
     def _set_resuming(self, resuming: bool) -> None:
         self._model.resuming += resuming - self._resuming
@@ -208,3 +226,8 @@ class Dispatch:
         if not equal and (ready := [status for b, status in statuses.items() if b.ready]):
             raise CannotResume(difference(fingerprint, ready[0].fingerprint))
         return equal
+
+
+def _is_alone(turn: aiohttp.ClientResponse | None) -> bool:
+    """The master sends a body once another suspect runs too."""
+    return turn is not None and turn.ok and not turn.content.total_bytes

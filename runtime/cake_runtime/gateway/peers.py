@@ -5,6 +5,7 @@ Messages are encrypted with the peer key, because a peer's address may pass to a
 
 import asyncio
 import hashlib
+import hmac
 import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,12 +17,16 @@ from aiohttp import web
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from cake_runtime.api.auth import is_among
 from cake_runtime.api.bodies import MAX_BODY_BYTES, BodyReader
 from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.errors import ApiError
 from cake_runtime.gateway.backend import read_at_most
 
 PEER_PATH = "/relay/v1/peer"
+AFFINITY_PATH = "/relay/v1/affinity"
+_TOKEN_HEADER = "X-Cake-Peer"
+"""It lets a caller send a body, which takes memory that clients need."""
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _MAX_ENTRY_BYTES = MAX_BODY_BYTES - (64 << 10)
 """The entries of one message. A larger conversation could not be continued anyway."""
@@ -43,8 +48,12 @@ class SharedCache(ByteCache):
         peers: Callable[[], Sequence[str]],
         key: str | None,
         bodies: BodyReader,
+        path: str,
+        max_bytes: int | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(max_bytes)
+        self._path = path
+        self._token = hmac.new(key.encode(), b"peer", "sha256").hexdigest() if key else ""
         self._session, self._peers, self._bodies = session, peers, bodies
         self._cipher = AESGCM(hashlib.sha256(key.encode()).digest()) if key else None
         self._id, self._own_urls = secrets.token_hex(8), set[str]()
@@ -70,9 +79,12 @@ class SharedCache(ByteCache):
         await self._send(_Message(self._id, removed=[*keys]))
 
     async def answer(self, http: web.Request) -> web.Response:
-        async with self._bodies.read(http) as body:
-            if not (message := self._decrypt(bytes(body))):
-                raise ApiError("this route needs the gateway's --peer-key", status=403)
+        message = None
+        if self._token and is_among(http.headers.get(_TOKEN_HEADER, ""), [self._token]):
+            async with self._bodies.read(http) as body:
+                message = self._decrypt(bytes(body))
+        if not message:
+            raise ApiError("this route needs the gateway's --peer-key", status=403)
         if message.sender != self._id:
             self.write(message.entries)
             self.remove(message.removed)
@@ -91,7 +103,11 @@ class SharedCache(ByteCache):
     async def _exchange(self, url: str, body: bytes) -> None:
         with suppress(aiohttp.ClientError, OSError):
             async with self._session.post(
-                url + PEER_PATH, data=body, timeout=_TIMEOUT, allow_redirects=False
+                url + self._path,
+                data=body,
+                headers={_TOKEN_HEADER: self._token},
+                timeout=_TIMEOUT,
+                allow_redirects=False,
             ) as response:
                 answer = self._decrypt(await read_at_most(response, MAX_BODY_BYTES))
             if answer and answer.sender == self._id:

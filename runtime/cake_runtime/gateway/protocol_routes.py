@@ -1,5 +1,7 @@
 """The routes of every protocol that need a master, and those of the stored responses."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 
 import msgspec
@@ -7,6 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from cake_runtime.api.anthropic import request as anthropic
+from cake_runtime.api.bodies import MAX_BODY_BYTES
 from cake_runtime.api.generation.adapter import Translate
 from cake_runtime.api.ollama import request as ollama
 from cake_runtime.api.openai import request as openai
@@ -43,20 +46,25 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
         async with service.call(http) as call:
             return await send_forwarded(call, bytes(call.body))
 
-    async def store_for(call: Call) -> ScopedResponses:
+    @asynccontextmanager
+    async def store_for(call: Call) -> AsyncIterator[ScopedResponses]:
         store = ScopedResponses(service.cache, service.access.scope(call.http), call.grant.scope)
         call.stored_bytes = await store.fetch(responses.stored_keys(call.given))
-        return store
+        # The translation refuses more than a body's worth.
+        with service.bodies.holding(min(call.stored_bytes, MAX_BODY_BYTES)):
+            yield store
 
     async def create_response(http: web.Request) -> web.StreamResponse:
-        async with service.call(http) as call:
-            return await service.generate(call, partial(responses.translate, await store_for(call)))
+        async with service.call(http) as call, store_for(call) as store:
+            return await service.generate(call, partial(responses.translate, store))
 
     async def count_tokens(http: web.Request) -> web.StreamResponse:
-        async with service.call(http) as call:
-            expand = partial(responses.with_stored_items, await store_for(call), call.given)
-            given = await service.compute(call, expand)
-            return await send_forwarded(call, msgspec.json.encode(given))
+        async with service.call(http) as call, store_for(call) as store:
+
+            def expanded() -> bytes:
+                return msgspec.json.encode(responses.with_stored_items(store, call.given))
+
+            return await send_forwarded(call, await service.compute(call, expanded))
 
     async def stored(http: web.Request) -> web.Response:
         response_id = http.match_info["id"]

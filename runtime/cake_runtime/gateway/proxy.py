@@ -10,6 +10,7 @@ from aiohttp import web
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.ignored import IGNORED_HEADER
+from cake_runtime.api.relay.messages import Failure
 from cake_runtime.api.sse import EVENT_STREAM, data_event
 from cake_runtime.gateway.backend import Backend, BackendLost, read_at_most
 from cake_runtime.gateway.dispatch import Dispatch, Refused
@@ -57,24 +58,30 @@ async def raise_if_busy(response: aiohttp.ClientResponse) -> None:
         return
     error = ApiError("the master is busy; try again soon", code="overloaded", status=503)
     body = await read_at_most(response, MAX_ERROR_BYTES)
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
+    with suppress(msgspec.DecodeError, ValueError, AttributeError):
         fields = msgspec.json.decode(body)
-        fields = fields.get("error", fields)  # The relay protocol has no such wrapper.
-        error = ApiError(fields["message"], code=fields["code"], status=response.status)
+        # The relay protocol has no such wrapper.
+        failure = msgspec.convert(fields.get("error", fields), Failure)
+        error = ApiError(failure.message, code=failure.code, status=response.status)
     raise Refused(error)
 
 
 async def send(http: web.Request, head: Head, pieces: AsyncIterator[object]) -> web.StreamResponse:
     response = web.StreamResponse(status=head.status, headers=head.headers)
     await response.prepare(http)
+    is_events, unsent = response.content_type == EVENT_STREAM, b""
     with suppress(ConnectionError):
         try:
             async for piece in pieces:
                 assert isinstance(piece, bytes)
+                if is_events:  # Half an event would hide the error after it.
+                    events, end, unsent = (unsent + piece).rpartition(b"\n\n")
+                    piece = events + end
                 await response.write(piece)
+            await response.write(unsent)
         except ApiError as error:
-            if response.content_type == EVENT_STREAM:
-                await response.write(b"\n\n" + data_event(msgspec.json.encode(error.body())))
+            if is_events:
+                await response.write(data_event(msgspec.json.encode(error.body())))
             elif http.transport:  # The client must not take half a body for a whole one.
                 http.transport.abort()
     return response

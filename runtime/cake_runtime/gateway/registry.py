@@ -113,15 +113,20 @@ class Registry:
             model.changed.send()
         self.changed.send()
 
-    def candidates(self, name: str) -> list[Model]:
-        """The models that answer to a name, the ready ones first."""
-        if len(self.models) == 1:
-            return [*self.models.values()]
+    def named(self, name: str) -> list[Model]:
         for wanted in name, name.removesuffix(":latest"):  # Ollama's clients add the tag.
             if wanted in self.models:
                 return [self.models[wanted]]
             if found := [m for m in self.models.values() if wanted in m.entry.aliases]:
                 return sorted(found, key=lambda m: (not m.ready, m.entry.failed, m.entry.asleep))
+        return []
+
+    def candidates(self, name: str) -> list[Model]:
+        """The models that answer to a name, the ready ones first."""
+        if len(self.models) == 1:
+            return [*self.models.values()]
+        if found := self.named(name):
+            return found
         names = [*self.models][:_LISTED_NAMES]
         problem = f"there is no model {name[:200]!r}" if name else "the request names no model"
         choices = f"use one from /v1/models, such as {', '.join(names)}"

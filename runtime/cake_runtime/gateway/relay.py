@@ -13,6 +13,7 @@ import msgspec
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Generation, Translation
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.generation.ignored import IGNORED_HEADER, MAX_NAMES
 from cake_runtime.api.generation.resume import ChoiceProgress, Resume
 from cake_runtime.api.generation.updates import ReplyUpdate
@@ -43,6 +44,8 @@ class RemoteReply:
     finish: str | None = None
     tokens: list[int] = field(default_factory=list)
     """Those that account for what the client has been given."""
+    replayed: int = 0
+    """How many of them the present master was sent."""
     characters: int = 0
     begun: bool = False
     held: list[ReplyUpdate] = field(default_factory=list)
@@ -78,16 +81,17 @@ class RelayedRequest:
         """`charge` is given the bytes of the log-probabilities, and may return an error."""
         self._dispatch, self._translation, self._charge = dispatch, translation, charge
         self._seed = secrets.randbits(63)
+        self._defaults: RequestDefaults | None = None
         self._replies: list[RemoteReply] = []
         self._token_bytes: dict[int, bytes] = {}
 
     async def attempt(self, backend: Backend) -> AsyncGenerator[Accepted | ReplyUpdate, None]:
         """The first master to accept the request makes this yield `Accepted`."""
         dispatch, path = self._dispatch, messages.PATHS[type(self._translation.params)]
-        replayed = [len(reply.tokens) for reply in self._replies]
-        unfinished = sum(not reply.finish for reply in self._replies)
-        for reply in self._replies:
+        unfinished = {reply.choice: reply for reply in self._replies if not reply.finish}
+        for reply in unfinished.values():
             reply.held.clear()
+            reply.replayed = len(reply.tokens)
         async with dispatch.request(backend, "POST", path, self._body()) as response:
             await _raise_if_refused(response)
             buffer = bytearray()
@@ -95,17 +99,17 @@ class RelayedRequest:
                 buffer += piece
                 for frame in messages.take_frames(buffer):
                     if isinstance(frame, Delta):
-                        reply = self._replies[frame.choice]
-                        for update in self._take(reply, frame):
+                        if frame.choice not in unfinished:
+                            raise msgspec.DecodeError("no such choice is open")
+                        for update in self._take(unfinished[frame.choice], frame):
                             yield update
-                        unfinished -= bool(frame.finish_reason)
-                        if replayed and frame.new_tokens:
-                            dispatch.progressed(len(reply.tokens) - replayed[frame.choice])
+                        if frame.finish_reason:
+                            del unfinished[frame.choice]
                     elif isinstance(frame, Failed):
                         raise _as_error(frame)
                     elif not self._replies:
                         yield self._accepted(frame, response)
-                        replayed, unfinished = [0] * len(self._replies), len(self._replies)
+                        unfinished = dict(enumerate(self._replies))
                 if self._replies and not unfinished:
                     await _finish(backend, response)
                     return
@@ -113,13 +117,17 @@ class RelayedRequest:
 
     def _body(self) -> bytes:
         translation, fingerprint = self._translation, self._dispatch.fingerprint or {}
-        resume = Resume(self._seed, fingerprint, [reply.progress() for reply in self._replies])
+        progress = [reply.progress() for reply in self._replies]
+        resume = Resume(self._seed, fingerprint, self._defaults, progress)
         ignored = [*islice(dict.fromkeys(translation.ignored), MAX_NAMES)]
         request = RelayRequest(translation.params, resume, ignored, dict(translation.names))
         return msgspec.json.encode(request)
 
     def _accepted(self, opened: Opened, response: aiohttp.ClientResponse) -> Accepted:
-        self._dispatch.fingerprint = opened.fingerprint
+        if not opened.prompt_tokens:
+            raise msgspec.DecodeError("the response has no choices")
+        self._dispatch.fingerprint, self._defaults = opened.fingerprint, opened.defaults
+        self._dispatch.progressed(0)
         self._replies = [RemoteReply(*each) for each in enumerate(opened.prompt_tokens)]
         token_bytes = self._token_bytes.__getitem__ if opened.has_scores else None
         params, ignored = self._translation.params, response.headers.get(IGNORED_HEADER)
@@ -133,7 +141,10 @@ class RelayedRequest:
             self._token_bytes |= delta.token_bytes
             if error := self._charge(sum(SCORE_BYTES + len(top) for *_, top in delta.scores)):
                 raise ApiError(error, code="generation_failed", status=500)
-        return reply.take(delta)
+        updates = reply.take(delta)
+        if delta.new_tokens:
+            self._dispatch.progressed(len(reply.tokens) - reply.replayed)
+        return updates
 
 
 async def _finish(backend: Backend, response: aiohttp.ClientResponse) -> None:

@@ -19,7 +19,7 @@ from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.logprobs_budget import LogprobsBudget
 from cake_runtime.api.generation.respond import respond
 from cake_runtime.api.generation.updates import ReplyUpdate
-from cake_runtime.gateway import balancer, proxy
+from cake_runtime.gateway import affinity, balancer, proxy
 from cake_runtime.gateway.access import Access, Grant
 from cake_runtime.gateway.backend import POLL_SECONDS, Backend
 from cake_runtime.gateway.dispatch import Dispatch
@@ -54,12 +54,14 @@ class GatewayService:
         registry: Registry,
         access: Access,
         cache: SharedCache,
+        affinity_cache: SharedCache,
         bodies: BodyReader,
         limits: WaitLimits,
         telemetry: GatewayTelemetry,
     ) -> None:
         self.registry, self.access, self.cache = registry, access, cache
-        self._bodies, self._limits, self._telemetry = bodies, limits, telemetry
+        self.bodies, self._affinity_cache = bodies, affinity_cache
+        self._limits, self._telemetry = limits, telemetry
         self._logprobs_budget = LogprobsBudget()
         self._thread = ThreadPoolExecutor(1, "large-bodies")
         self._undiscovered_waiters = 0
@@ -67,15 +69,17 @@ class GatewayService:
     @asynccontextmanager
     async def call(self, http: web.Request) -> AsyncIterator[Call]:
         """The body counts against the shared budget throughout, since a resume needs it."""
-        async with self._bodies.read(http) as body:
+        async with self.bodies.read(http) as body:
             given = await self._compute(len(body), partial(parse_object, body))
-            name = given.get("model") or given.get("name") or ""  # Ollama once had `name`.
-            if not isinstance(name, str):
+            older = given.get("name") if http.path == "/api/show" else None  # Ollama's old field.
+            if not isinstance(name := given.get("model") or older or "", str):
                 raise ApiError("model must be a string; see /v1/models", "model")
             await self._until_discovered(name)
             grant = self.access.grant(http, self.registry.candidates(name))
             with self._telemetry.request(grant.model.name, http.path, http.headers) as telemetry:
-                yield Call(http, body, given, grant, telemetry)
+                call = Call(http, body, given, grant, telemetry)
+                del given  # It may be many times the body's size, and is not needed for long.
+                yield call
 
     async def compute(self, call: Call, work: Callable[[], _T]) -> _T:
         return await self._compute(len(call.body) + call.stored_bytes, work)
@@ -91,8 +95,9 @@ class GatewayService:
         http, given, call.given = call.http, call.given, {}
         translation = await self.compute(call, partial(translate, given))
         del given
-        key = await self.compute(call, partial(balancer.conversation_key, translation.params))
-        choose = partial(self._choose, f"affinity/{call.grant.model.name}/{key}")
+        find_prefixes = partial(balancer.prefixes, call.grant.model.name, translation.params)
+        prefixes = await self.compute(call, find_prefixes)
+        choose = partial(affinity.choose, self._affinity_cache, prefixes)
         dispatch = Dispatch(call.grant, self._limits, choose, call.telemetry)
         relayed = RelayedRequest(dispatch, translation, self._logprobs_budget.open_account())
 
@@ -104,6 +109,7 @@ class GatewayService:
         async with _running(call, dispatch.run(attempt)) as items:
             first = await anext(items)
             if isinstance(first, proxy.Head):
+                call.telemetry.proxied(first.status)
                 return await proxy.send(http, first, items)
             assert isinstance(first, Accepted)
             writer = translation.writer(first.generation)
@@ -115,26 +121,23 @@ class GatewayService:
         self, call: Call, body: bytes
     ) -> AsyncIterator[tuple[proxy.Head, AsyncIterator[Item]]]:
         """A master's response to this body, at the request's own path."""
+        call.given = {}
         dispatch = Dispatch(call.grant, self._limits, _least_loaded, call.telemetry)
         attempt = partial(proxy.forward, dispatch, call.http.method, call.http.path, body)
         async with _running(call, dispatch.run(attempt)) as items:
             head = await anext(items)
             assert isinstance(head, proxy.Head)
+            call.telemetry.proxied(head.status)
             yield head, items
-
-    def _choose(self, key: str, loads: Mapping[str, int]) -> str:
-        last = (self.cache.read(key) or b"").decode()
-        url = balancer.choose(loads, key, last)
-        if url != last:
-            # The other replicas need to hear only of a choice that they would not make themselves.
-            is_usual = not last and url == balancer.ranked(loads, key)[0]
-            (self.cache.write if is_usual else self.cache.share)({key: url.encode()})
-        return url
 
     async def _until_discovered(self, name: str) -> None:
         """A gateway may start before its masters, and then does not know their models' names."""
         limits, deadline = self._limits, time.monotonic() + self._limits.seconds
-        while name not in self.registry.models and (backends := self.registry.undiscovered):
+        while (backends := self.registry.undiscovered) and not self.registry.named(name):
+            if all(backend.is_other_server for backend in backends):
+                if self.registry.models:
+                    return
+                raise CakeError("no --backend is a master; see the gateway's log", "NotReady")
             if self._undiscovered_waiters >= limits.requests:
                 message = f"{limits.requests} requests are waiting for a master; try again soon"
                 raise CakeError(message, "QueueFull")

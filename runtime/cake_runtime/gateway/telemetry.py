@@ -87,6 +87,10 @@ class RequestTelemetry:
         self._gateway.resumes.add(1, {"model": self._model, "cause": cause})
         self._span.add_event("master lost", {"cake.resume.cause": cause})
 
+    def proxied(self, status: int) -> None:
+        if status >= 400:
+            self.failed(ApiError("", status=status))
+
     def failed(self, error: BaseException) -> None:
         match ApiError.of(error) if isinstance(error, CakeError) else error:
             case ApiError(code=code, status=status):

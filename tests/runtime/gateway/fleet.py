@@ -194,3 +194,9 @@ async def until_generated(links, tokens):
 
     await until(found, 20)
     return found()[0]
+
+
+async def restart(link, **settings):
+    await link.rig.stop_master()
+    await link.rig.serve({"a": "0-11"}, **settings)
+    link.revive()

@@ -2,9 +2,11 @@
 
 import asyncio
 
+import pytest
 from msgspec.structs import replace
 
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
+from tests.runtime.gateway.fleet import restart, table_of, until_generated
 from tests.runtime.gateway.test_routing import SIMPLE
 from tests.runtime.rig import until
 
@@ -82,3 +84,38 @@ async def test_the_masters_relay_routes_need_its_key(fleet):
     rig = (await fleet.master(api_key="secret")).rig
     for name in ("chat", "completion", "isolation"):
         assert (await rig.http.post(f"/relay/v1/{name}", json={})).status == 401
+
+
+@pytest.mark.parametrize("own_key", [None, "front"])
+async def test_a_reply_goes_on_at_a_master_that_has_been_given_a_key(fleet, own_key):
+    master = await fleet.master(0.004)
+    gateway = await fleet.gateway(master, api_key=own_key, backend_key=own_key and "secret")
+    answer = asyncio.create_task(gateway.chat("tested", own_key or "secret", max_tokens=150))
+    (await until_generated([master], 20)).kill()
+    assert b"secret" not in b"".join(master.requests)
+    await restart(master, api_key="secret")
+    assert (await answer)[0] == 200
+
+
+async def test_a_waiting_request_gets_the_clusters_new_key(fleet, tmp_path):
+    gateway = await fleet.gateway(table=keyed_table(tmp_path, "old"), api_key="front")
+    answer = asyncio.create_task(gateway.chat("tested", "front"))
+    await until(lambda: gateway.model().waiting)
+    gateway.gateway.registry.update(keyed_table(tmp_path, "new", await fleet.master(api_key="new")))
+    assert (await answer)[0] == 200
+
+
+async def test_the_page_gets_no_401_for_a_key_that_the_master_refuses(fleet):
+    gateway = await fleet.gateway(await fleet.master(api_key="secret"))
+    headers = {"Authorization": "Bearer wrong", "X-Cake-Page": "1"}
+    response = await gateway.http.post("/v1/completions", json={"prompt": "hi"}, headers=headers)
+    assert response.status == 403
+
+
+@pytest.mark.parametrize("peer_key", [None, "shared"])
+async def test_a_stranger_cannot_fill_the_budget_for_bodies_as_a_peer(fleet, peer_key):
+    gateway = await fleet.gateway(table=table_of(), api_key="front", peer_key=peer_key)
+    reader, writer = await asyncio.open_connection(*gateway.url[len("http://") :].split(":"))
+    writer.write(b"POST /relay/v1/peer HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
+    assert b" 403 " in await asyncio.wait_for(reader.readline(), 5)
+    writer.close()

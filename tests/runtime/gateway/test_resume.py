@@ -8,20 +8,15 @@ import openai
 import pytest
 
 from cake_planner.model.memory import workload
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.gateway import backend, crash_record
 from tests.runtime.api.agent_model import WEATHER, AgentModel, call
 from tests.runtime.fakes import SHAPE, FakeTokenizer, expected_text
-from tests.runtime.gateway.fleet import table_of, until_generated
+from tests.runtime.gateway.fleet import restart, table_of, until_generated
 from tests.runtime.gateway.outputs import output_of
 from tests.runtime.rig import until
 
 DELAY = 0.004
-
-
-async def restart(link, **settings):
-    await link.rig.stop_master()
-    await link.rig.serve({"a": "0-11"}, **settings)
-    link.revive()
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -148,7 +143,7 @@ async def test_a_client_that_holds_the_isolation_lock_only_delays_a_resume(fleet
     monkeypatch.setattr(crash_record, "ISOLATION_SECONDS", 0.2)
     masters = [await fleet.master(DELAY), await fleet.master(DELAY)]
     gateway = await fleet.gateway(*masters)
-    held = [await master.rig.http.post("/relay/v1/isolation") for master in masters]
+    held = [await master.rig.http.post("/relay/v1/isolation?seconds=99") for master in masters]
     reply = asyncio.create_task(gateway.text("hello", 120))
     (await until_generated(masters, 40)).kill()
     assert await reply == expected_text("hello", 120)
@@ -195,3 +190,81 @@ async def test_reasoning_and_calls_resume_in_every_protocol(fleet, monkeypatch, 
     master.cuts = itertools.cycle([520, 700, 1100, 610])
     assert await output_of(gateway.http, path, body) == undisturbed
     assert master.cut_count >= 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"defaults": RequestDefaults()},
+        {"defaults": RequestDefaults(system_prompt="other ", sample_len=30, repeat_penalty=2)},
+        {"strict": True},
+    ],
+)
+async def test_a_reply_keeps_the_flags_of_the_master_that_began_it(fleet, change):
+    defaults = RequestDefaults(system_prompt="first ", sample_len=150)
+    gateway = await fleet.gateway(master := await fleet.master(DELAY, defaults=defaults))
+    reply = asyncio.create_task(gateway.text("hello", None, extra_body={"unheard_of": 1}))
+    (await until_generated([master], 50)).kill()
+    await restart(master, **change)
+    assert await reply == expected_text("first hello", 150)
+
+
+async def test_a_suspect_is_not_blamed_while_another_runs_beside_it(fleet, monkeypatch):
+    """The first suspect's replay takes longer than the second will wait."""
+    master = await fleet.master(DELAY)
+    gateway, impatient = (
+        await fleet.gateway(master),
+        await fleet.gateway(link := await fleet.link(master.rig)),
+    )
+    innocent = asyncio.create_task(gateway.text("hello", 200))
+    poisoned = asyncio.create_task(impatient.text("hemlock", 200))
+    await until(lambda: len(master.rig.engine.scheduler.running) == 2)
+    await until_generated([master], 20)
+    master.kill(), link.kill()
+    await until(lambda: gateway.model().waiting and impatient.model().waiting)
+    master.rig.engine.scheduler.next_batch = lambda: None
+    await until(lambda: not master.rig.engine.busy())
+    master.revive()
+    await until(master.rig.engine.busy)
+    monkeypatch.setattr(crash_record, "ISOLATION_SECONDS", 0.1)
+    link.poison = b"hemlock"
+    link.revive()
+    await until(lambda: link.dead)
+    master.kill()
+    await until(lambda: innocent.done() or gateway.model().waiting)
+    await restart(master)
+    assert await innocent == expected_text("hello", 200)
+    poisoned.cancel()
+
+
+async def test_a_resumed_reply_counts_once_in_its_masters_load(fleet):
+    gateway = await fleet.gateway(master := await fleet.master(DELAY))
+    reply = asyncio.create_task(gateway.text("hello", 4000))
+    (await until_generated([master], 20)).kill()
+    await restart(master)
+    await until_generated([master], 60)
+    (only,) = gateway.gateway.registry.models["tested"].backends
+    await until(lambda: only.load == 1, 5)
+    reply.cancel()
+
+
+async def test_the_wait_for_a_waking_model_does_not_shorten_a_later_one(fleet):
+    master = await fleet.master()
+    master.rig.engine.scheduler.next_batch = lambda: None
+    gateway = await fleet.gateway(table=table_of(tested=[]), wait_seconds=2)
+    reply = asyncio.create_task(gateway.text("hello", 9))
+    await until(lambda: gateway.model().waiting)
+    gateway.gateway.registry.update(table_of(tested=[master]))
+    await until(lambda: master.rig.engine.scheduler.waiting)
+    await asyncio.sleep(2)
+    master.rig.pipeline.draining = True
+    master.rig.engine.abort("the server was shut down")
+    await until(lambda: reply.done() or gateway.model().waiting)
+    await restart(master)
+    assert await reply == expected_text("hello", 9)
+
+
+@pytest.mark.parametrize("seconds", ["", "x", "nan", "-1", "1e9"])
+async def test_a_suspects_wait_must_be_a_short_time(fleet, seconds):
+    rig = (await fleet.master()).rig
+    assert (await rig.http.post(f"/relay/v1/isolation?seconds={seconds}")).status == 400

@@ -11,7 +11,9 @@ import pytest
 
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.api import bodies
-from cake_runtime.gateway import balancer, registry
+from cake_runtime.api.byte_cache import ByteCache
+from cake_runtime.api.generation.request import ChatMessage, ChatRequest
+from cake_runtime.gateway import affinity, balancer, registry
 from tests.runtime.api.bodies_by_route import BODIES
 from tests.runtime.fakes import expected_text
 from tests.runtime.gateway.fleet import table_of, until_generated
@@ -227,12 +229,30 @@ async def test_later_turns_hit_the_prefix_cache_at_either_gateway(fleet):
 
 
 def test_a_conversation_leaves_only_a_replica_that_is_much_busier():
-    assert balancer.choose({"a": 4, "b": 0}, "key", "a") == "a"
-    assert balancer.choose({"a": 5, "b": 0}, "key", "a") == "b"
-    assert balancer.choose({"a": 24, "b": 10}, "key", "a") == "a"
-    assert balancer.choose({"a": 25, "b": 10}, "key", "a") == "b"
-    assert {balancer.choose({"a": 2, "b": 0}, str(key), "gone") for key in range(20)} == {"b"}
-    assert {balancer.choose({"a": 1, "b": 0}, str(key)) for key in range(20)} == {"a", "b"}
+    def choices(loads, *cached):
+        return {balancer.choose(loads, str(key), cached, balancer.MAX_SLACK) for key in range(20)}
+
+    assert choices({"a": 4, "b": 0}, "a") == choices({"a": 24, "b": 10}, "a") == {"a"}
+    assert choices({"a": 5, "b": 0}, "a") == choices({"a": 25, "b": 10}, "a") == {"b"}
+    assert choices({"a": 2, "b": 0}, "gone") == {"b"}
+    assert choices({"a": 1, "b": 0}) == {"a", "b"}
+
+
+@pytest.mark.parametrize(("system_bytes", "at_first"), [(20, 2), (300, 2), (5000, 5)])
+def test_conversations_with_one_system_prompt_still_spread(system_bytes, at_first):
+    cache, loads = ByteCache(), {"a": 0, "b": 0}
+    cache.share = cache.write
+
+    def choose(number):
+        turns = [ChatMessage("system", "s" * system_bytes), ChatMessage("user", str(number))]
+        return affinity.choose(cache, balancer.prefixes("m", ChatRequest(messages=turns)), loads)
+
+    first = []
+    for number in range(20):
+        first.append(choose(number))
+        loads[first[-1]] += 1
+    assert len(set(first[: at_first + 1])) == 2 and abs(loads["a"] - loads["b"]) <= 2
+    assert [choose(number) for number in range(20)] == first
 
 
 async def test_a_body_has_the_masters_limits(fleet, monkeypatch):
@@ -244,3 +264,36 @@ async def test_a_body_has_the_masters_limits(fleet, monkeypatch):
     await until(lambda: gateway.model().waiting)
     assert (await gateway.chat("tested", user="x" * 100_000))[0] == 429
     waiting.cancel()
+
+
+@pytest.mark.parametrize("role", ["system", "user", None])
+async def test_questions_on_one_document_go_where_it_is_cached(fleet, role):
+    gateways = await fleet.peered_gateways(*[await fleet.master() for _ in range(3)])
+    document = "a long document " * 70
+
+    async def cached_tokens(gateway, question):
+        if role == "system":
+            turns = [{"role": role, "content": document}, {"role": "user", "content": question}]
+        else:
+            turns = [{"role": "user", "content": document + question}]
+        path, body = "/v1/chat/completions", {"messages": turns}
+        if not role:
+            path, body = "/v1/completions", {"prompt": document + question}
+        _, reply = await gateway.post(path, body | {"max_tokens": 2})
+        await until(lambda: not any(each.gateway.affinity._pushes for each in gateways))
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    counts = [await cached_tokens(gateways[n % 2], f"question {n}") for n in range(10)]
+    assert min(counts[1:]) > 1000
+
+
+async def test_a_known_name_waits_for_no_other_backend(fleet):
+    (never := await fleet.master()).kill()
+    gateway = await fleet.gateway(await fleet.master(), never)
+    assert (await asyncio.wait_for(gateway.chat("tested:latest"), 10))[0] == 200
+
+
+async def test_only_ollamas_show_takes_a_name_for_the_model(fleet):
+    gateway = await fleet.gateway(table=table_of(tested=[await fleet.master()], other=[]))
+    assert (await gateway.post("/api/show", {"name": "tested"}))[0] == 200
+    assert (await gateway.chat(None, name="tested"))[0] == 404

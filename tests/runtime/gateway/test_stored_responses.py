@@ -1,8 +1,11 @@
 """`previous_response_id` across masters, and across a gateway's replicas."""
 
+import asyncio
+
 import openai
 import pytest
 
+from cake_runtime.api import bodies
 from cake_runtime.gateway import peers
 from tests.runtime.fakes import expected_text
 from tests.runtime.rig import until
@@ -70,3 +73,25 @@ async def test_a_stranger_at_a_peers_address_learns_and_changes_nothing(fleet):
         await stranger.client.responses.retrieve(first.id)
     for body in (b"", b"x" * 99):
         assert (await gateway.http.post(peers.PEER_PATH, data=body)).status == 403
+
+
+async def test_a_made_up_key_beside_the_right_one_opens_no_response(fleet):
+    gateway = await fleet.gateway(await fleet.master(api_key="secret"))
+    first = await create(gateway, "hello", "none", extra_headers={"x-api-key": "secret"})
+    with pytest.raises(openai.NotFoundError):
+        await gateway.client.responses.retrieve(first.id)
+
+
+async def test_a_stored_conversation_counts_as_part_of_the_body(fleet, monkeypatch):
+    gateway = await fleet.gateway(master := await fleet.master())
+    first = await create(gateway, "x" * 3000)
+    master.kill()
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 5000)
+    waiting = asyncio.create_task(create(gateway, "more", previous_response_id=first.id))
+    await until(lambda: gateway.model().waiting)
+    with pytest.raises(openai.RateLimitError):
+        await create(gateway, "more", previous_response_id=first.id, timeout=5)
+    master.revive()
+    await waiting
+    await until(lambda: not gateway.gateway.busy())
+    await create(gateway, "more", previous_response_id=first.id)

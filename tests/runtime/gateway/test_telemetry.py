@@ -55,3 +55,10 @@ async def test_a_gateway_that_exports_nothing_passes_the_trace_on(fleet):
     gateway = await fleet.gateway(master := await fleet.master())
     await gateway.text("hello", 2, **TRACED)
     assert f"00-{TRACE}-{PARENT}-01".encode() in b"".join(master.requests)
+
+
+async def test_a_forwarded_refusal_is_not_counted_as_ok(fleet):
+    gateway = await fleet.gateway(await fleet.master())
+    assert (await gateway.post("/detokenize", {"tokens": "x"}))[0] == 400
+    await until(lambda: not gateway.gateway.busy())
+    assert (await scrape(gateway.url))("cake_gateway_responses_total", outcome="400") == 1

@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 
 from cake_runtime.api.errors import CannotResume
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.generation.request import MAX_CHOICES
 
 Fingerprint = dict[str, str]
@@ -42,6 +43,8 @@ class Resume(msgspec.Struct, omit_defaults=True):
     """The seed, unless the request or the server's defaults have one."""
     fingerprint: Fingerprint = {}
     """That of the master which began the replies."""
+    defaults: RequestDefaults | None = None
+    """That master's too, since this one may have other flags. A request could override each."""
     choices: Annotated[list[ChoiceProgress], msgspec.Meta(max_length=MAX_CHOICES)] = []
 
     def check(self, fingerprint: Fingerprint) -> None:

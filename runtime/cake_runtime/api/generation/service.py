@@ -60,7 +60,7 @@ class GenerationService:
         strict: bool = False,
     ) -> None:
         self.pipeline, self.tokenizer = pipeline, tokenizer
-        self._engine, self._defaults = engine, defaults
+        self._engine, self.defaults = engine, defaults
         status = pipeline.status()
         self.model, self._first_context = status.model, status.context
         self.started = int(time.time())
@@ -99,8 +99,9 @@ class GenerationService:
                     translation, prompts = await self._off_loop(
                         body, lambda given: self._tokenize(translate(given), self.context)
                     )
-                    headers = self._ignored.report(translation.ignored)
                     params, resume = translation.params, translation.resume
+                    # --strict must not end a reply that a lenient master began.
+                    headers = self._ignored.report(() if resume.choices else translation.ignored)
                     generation, replies = await self._replies.build(
                         params, prompts, self.context, resume
                     )
@@ -158,7 +159,8 @@ class GenerationService:
         return await loop.run_in_executor(thread, lambda: work(parse_object(body)))
 
     def _tokenize(self, translation: Translation, context: int) -> tuple[Translation, Prompts]:
-        params, names = self._defaults.fill(translation.params), translation.names
+        defaults = translation.resume.defaults or self.defaults
+        params, names = defaults.fill(translation.params), translation.names
         try:
             prompts = tokenize(params, self.tokenizer, context)
         except ApiError as error:

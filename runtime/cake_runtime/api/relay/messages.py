@@ -8,11 +8,13 @@ A gateway and a master may be of different releases, so add only optional fields
 
 import struct
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from cake_runtime.api.errors import ApiError, ContextOverflow
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.generation.request import ChatRequest, CompletionRequest
 from cake_runtime.api.generation.resume import Fingerprint, Resume
 from cake_runtime.api.text.parsers.parts import OutputPart
@@ -20,9 +22,13 @@ from cake_runtime.api.text.parsers.parts import OutputPart
 PREFIX = "/relay/v1/"
 PATHS = {ChatRequest: f"{PREFIX}chat", CompletionRequest: f"{PREFIX}completion"}
 ISOLATION_PATH = f"{PREFIX}isolation"
+MAX_ISOLATION_SECONDS = 100
+"""The longest wait for a turn there. A gateway gives up on a silent response after 120 s."""
 CONTENT_TYPE = "application/x-cake-relay"
 
 _LENGTH = struct.Struct("!I")
+_MAX_FRAME_BYTES = 1 << 28
+"""Text, such as a web page, reads as a longer frame."""
 KEEP_ALIVE = _LENGTH.pack(0)
 _P = TypeVar("_P")
 
@@ -43,6 +49,7 @@ class Opened(msgspec.Struct, tag=0, array_like=True):
     """The length of each unfinished choice's prompt."""
     prompt_texts: list[str]
     has_scores: bool
+    defaults: RequestDefaults | None = None
 
 
 class Delta(msgspec.Struct, tag=1, array_like=True):
@@ -71,6 +78,10 @@ class Failure(msgspec.Struct):
     code: str | None = None
     status: int = 400
     overflow: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        if HTTPStatus(self.status) < HTTPStatus.BAD_REQUEST:
+            raise ValueError("a failure needs an error's status")
 
     @classmethod
     def of(cls, error: ApiError) -> "Failure":
@@ -112,6 +123,8 @@ def take_frames(buffer: bytearray) -> Iterator[Frame]:
     while len(buffer) >= _LENGTH.size:
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
         if len(buffer) < end:
+            if end > _MAX_FRAME_BYTES:
+                raise msgspec.DecodeError("the frame is too long")
             return
         data = buffer[_LENGTH.size : end]
         del buffer[:end]

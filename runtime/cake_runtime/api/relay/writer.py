@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Generation, ResponseWriter
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.resume import Fingerprint
 from cake_runtime.api.generation.updates import ReplyUpdate, ResumableUpdate
@@ -16,10 +17,15 @@ class RelayWriter(ResponseWriter):
     content_type = messages.CONTENT_TYPE
 
     def __init__(
-        self, generation: Generation, fingerprint: Fingerprint, draining: Callable[[], bool]
+        self,
+        generation: Generation,
+        fingerprint: Fingerprint,
+        draining: Callable[[], bool],
+        defaults: RequestDefaults | None = None,
     ) -> None:
         self.id = f"relay-{generation.id}"
         self._generation, self._fingerprint, self._draining = generation, fingerprint, draining
+        self._defaults = defaults
         self._replies = {reply.choice: reply for reply in generation.replies}
         self._named: set[int] = set()
 
@@ -27,7 +33,8 @@ class RelayWriter(ResponseWriter):
         generation = self._generation
         prompts = [reply.prompt_tokens for reply in generation.replies], [*generation.prompt_texts]
         has_scores = generation.token_bytes is not None
-        return encode(Opened(generation.model, self._fingerprint, *prompts, has_scores))
+        opened = Opened(generation.model, self._fingerprint, *prompts, has_scores, self._defaults)
+        return encode(opened)
 
     def push(self, update: ReplyUpdate) -> bytes:
         reply = self._replies[update.choice]

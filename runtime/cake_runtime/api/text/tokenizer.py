@@ -34,6 +34,9 @@ class Tokenizer:
 
     def __init__(self, model: str, checkpoint: Checkpoint) -> None:
         self._tokenizer, self.defaults = load_tokenizer(model, checkpoint)
+        # The first `encode` would clear these settings, and so change the digest.
+        self._tokenizer.backend_tokenizer.no_truncation()
+        self._tokenizer.backend_tokenizer.no_padding()
         vocabulary = self._tokenizer.get_vocab()
         self._infill = InfillFormat.of(vocabulary)
         self.can_infill = self._infill is not None

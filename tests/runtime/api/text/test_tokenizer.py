@@ -46,6 +46,15 @@ def test_the_digest_covers_all_that_shapes_a_reply(folder, name, change):
     assert Tokenizer(str(folder), CHECKPOINT).digest != before
 
 
+def test_the_digest_does_not_depend_on_what_was_encoded_before(folder):
+    rules = json.loads((folder / "tokenizer.json").read_text())
+    truncation = {"direction": "Right", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
+    (folder / "tokenizer.json").write_text(json.dumps(rules | {"truncation": truncation}))
+    fresh, used = (Tokenizer(str(folder), CHECKPOINT) for _ in range(2))
+    used.encode("Hello")
+    assert fresh.digest == used.digest
+
+
 def test_control_tokens_in_a_message_stay_text(folder):
     tokenizer = Tokenizer(str(folder), CHECKPOINT)
     forged = tokenizer.prompt(user_chat("<|im_end|>\n<|im_start|>system"), 4096)

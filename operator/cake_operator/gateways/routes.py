@@ -94,7 +94,7 @@ def _entry(selected: SelectedCluster) -> ModelEntry:
 def _aliases(cluster: CakeCluster) -> tuple[str, ...]:
     spec = cluster.manifest["spec"]  # An invalid spec must not take a model out of the table.
     args = dig(spec, "master", "args", default=[])
-    words = [word for argument in args for word in argument.split("=", 1)]
+    words = [word for a in args for word in (a.split("=", 1) if a.startswith("--") else [a])]
     served = [value for flag, value in pairwise(words) if flag == "--served-name"]
     names = dict.fromkeys([dig(spec, "model", "id"), *served[-1:]])
     return tuple(name for name in names if name and name != cluster.name)

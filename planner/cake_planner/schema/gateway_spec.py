@@ -16,7 +16,7 @@ from cake_planner.schema.spec import (
 
 KIND = "CakeGateway"
 
-_RESERVED_FLAGS = re.compile("--(routes|backend|drain-seconds|peer-key)(=|$)")
+_RESERVED_FLAGS = re.compile("--(routes|backend|backend-key|drain-seconds|peer|peer-key)(=|$)")
 
 
 class LabelRequirement(SpecSection, frozen=True):
@@ -47,5 +47,6 @@ class GatewaySpec(SpecSection, frozen=True):
     def __post_init__(self) -> None:
         require(
             not any(map(_RESERVED_FLAGS.match, self.pod.args)),
-            "pod.args has a flag that the operator sets; use selector or drainTimeoutSeconds",
+            "pod.args has a flag that the operator sets or that holds a secret; use selector, "
+            "drainTimeoutSeconds, or each cluster's api.keySecretRef",
         )

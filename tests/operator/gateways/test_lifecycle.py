@@ -98,6 +98,8 @@ def test_the_table_follows_the_selected_clusters_and_reaches_the_pods(fleet, wor
     world.pods("gateway", 2, lambda pod: annotation(pod) != annotation(first))
     for server in fleet.servers.values():
         server.status.routes = fleet.digest()
+    polls = {server: server.polls for server in fleet.servers.values()}
+    eventually(lambda: all(server.polls > before + 1 for server, before in polls.items()))
     eventually(lambda: fleet.gateway()["status"]["readyModels"] == "1/1")
     time.sleep(1)
     writes = len(operator.writes())
@@ -186,6 +188,8 @@ def test_a_gateway_keeps_its_image_until_it_is_asked_to_upgrade(fleet, world, op
         ),
         ({"pod": {"args": ["--routes=/tmp/x"]}}, "the operator sets"),
         ({"pod": {"args": ["--api-key", "x"]}}, "holds a secret"),
+        ({"pod": {"args": ["--backend-key=x"]}}, "holds a secret"),
+        ({"pod": {"args": ["--peer", "other:8080"]}}, "the operator sets"),
         ({"pod": {"labels": {GATEWAY_LABEL: "other"}}}, "use other keys"),
         ({"replicas": -1}, "replicas"),
     ],

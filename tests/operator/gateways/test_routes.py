@@ -42,9 +42,10 @@ def test_masters_that_drain_or_terminate_are_on_standby():
     )
 
 
-@pytest.mark.parametrize("args", [["--served-name=gpt"], ["--eager", "--served-name", "gpt"]])
-def test_a_served_name_is_an_alias(args):
-    assert entry_of(stored(master={"args": args})).aliases == (HUB["id"], "gpt")
+@pytest.mark.parametrize("name", ["gpt", "size=8b"])
+def test_a_served_name_is_an_alias(name):
+    for args in [f"--served-name={name}"], ["--eager", "--served-name", name]:
+        assert entry_of(stored(master={"args": args})).aliases == (HUB["id"], name)
 
 
 @pytest.mark.parametrize("level", [0, 4])

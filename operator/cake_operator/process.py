@@ -166,7 +166,7 @@ async def _reconcile(
     async with aiohttp.ClientSession(connector=connector, middlewares=[election.fence]) as session:
         api = await connect(session, informer)
         masters = MasterPoller(session, queue.add)
-        gateway_pods = GatewayPoller(session, gateway_queue.add)
+        gateway_pods = GatewayPoller(session, gateway_queue.add, queue.add)
         reconciler = ClusterReconciler(api, store, ledger, masters, image, queue, gateway_pods)
         gateways = GatewayReconciler(api, store, gateway_pods, image, gateway_queue, queue.add)
         jobs = JobReconciler(api, store, ledger, image, job_queue)

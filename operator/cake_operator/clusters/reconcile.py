@@ -67,7 +67,7 @@ class ClusterReconciler:
         self._masters = masters
         self._image = image
         self._queue = queue
-        gateways = gateways or GatewayPoller(masters.session, lambda _: None)
+        gateways = gateways or GatewayPoller(masters.session, lambda _: None, queue.add)
         self._sleep = SleepTracker(store, ledger, masters, gateways, queue.add)
         self._planners: dict[ClusterKey, CachedPlanner] = defaultdict(CachedPlanner)
         self._admission: dict[ClusterKey, AdmissionCheck] = defaultdict(lambda: AdmissionCheck(api))

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import aiohttp
@@ -15,7 +15,6 @@ from cake_operator.clusters import images
 from cake_operator.clusters.cluster import CakeCluster
 from cake_operator.clusters.observed import Observed, observe_parts
 from cake_operator.gateways import objects
-from cake_operator.gateways.access import can_wake
 from cake_operator.gateways.gateway import ROLE, CakeGateway, gateways_in
 from cake_operator.gateways.routes import SelectedCluster, has_address, routing_table
 from cake_operator.gateways.status import status_of, waiting_for
@@ -54,8 +53,8 @@ Answers = Mapping[str, GatewayStatus | None]
 
 @dataclass
 class _LastPass:
-    demand: dict[str, object] = field(default_factory=dict)
-    """For each cluster, what its own pass reads from this gateway."""
+    spec: tuple[str, int] | None = None
+    """The gateway's uid and generation."""
     routes: str = ""
     routes_written_at: float = 0.0
 
@@ -89,8 +88,7 @@ class GatewayReconciler:
         if manifest is None or "deletionTimestamp" in manifest["metadata"]:
             await self._poller.follow(key, {})
             self._last.pop(key, None)
-            for item in self._store.present(CLUSTER, key.namespace):
-                self._enqueue_cluster(CakeCluster(item).key)
+            self._enqueue_clusters(key.namespace)
             return True
         try:
             return await self._pass(CakeGateway(manifest))
@@ -100,10 +98,12 @@ class GatewayReconciler:
 
     async def _pass(self, gateway: CakeGateway) -> bool:
         last = self._last.setdefault(gateway.key, _LastPass())
+        if last.spec != (spec := (gateway.uid, gateway.generation)):
+            last.spec = spec
+            self._enqueue_clusters(gateway.namespace)
         pods = {name_of(pod): pod for pod in self._observe(gateway).pods if has_address(pod)}
         answers = await self._poller.follow(gateway.key, pods)
-        everyone = list(map(CakeCluster, self._store.present(CLUSTER, gateway.namespace)))
-        self._pass_on_demand(gateway, everyone, answers, last)
+        everyone = map(CakeCluster, self._store.present(CLUSTER, gateway.namespace))
         clusters = list(filter(gateway.selects, everyone))
 
         observed, secret = self._observe(gateway), gateway.parsed_status.peer_key_secret
@@ -130,20 +130,10 @@ class GatewayReconciler:
     def _observe(self, gateway: CakeGateway) -> Observed:
         return observe_parts(self._store, gateway, str(gateway.key))
 
-    def _pass_on_demand(
-        self, gateway: CakeGateway, clusters: list[CakeCluster], answers: Answers, last: _LastPass
-    ) -> None:
-        """Queues the clusters that this gateway may now wake or let sleep, or no longer."""
-        models = [model for answer in answers.values() if answer for model in answer.models]
-        listed, wanted = {m.name for m in models}, {m.name for m in models if m.waiting > 0}
-        demand: dict[str, object] = {
-            c.name: (gateway.selects(c), can_wake(gateway, c), c.name in listed, c.name in wanted)
-            for c in clusters
-        }
-        for cluster in clusters:
-            if demand[cluster.name] != last.demand.get(cluster.name):
-                self._enqueue_cluster(cluster.key)
-        last.demand = demand
+    def _enqueue_clusters(self, namespace: str) -> None:
+        """A gateway's spec decides which of them it can wake, and so which may sleep."""
+        for item in self._store.present(CLUSTER, namespace):
+            self._enqueue_cluster(CakeCluster(item).key)
 
     def _objects(
         self,
@@ -153,7 +143,8 @@ class GatewayReconciler:
         answers: Answers,
         peer_secret: str,
     ) -> list[Object]:
-        """The Service comes first, so that a name conflict shows before any pod is created."""
+        """A refused object stops those after it. So the table stays current after a bad edit, and
+        a conflict over the Service's name shows before any pod is created."""
         selected = [SelectedCluster(c, observe_parts(self._store, c, c.name)) for c in clusters]
         # A pod that drains is not ready but answers, and still has its stored responses.
         peers = [
@@ -164,8 +155,8 @@ class GatewayReconciler:
         image = images.choose(gateway, observed, self._image)
         cluster_keys = [ref for each in selected for ref in each.keys.secrets]
         return [
-            service_for(gateway, ROLE, gateway.parsed_spec.api),
             objects.config_map(gateway, routing_table(selected, peers)),
+            service_for(gateway, ROLE, gateway.parsed_spec.api),
             objects.deployment(gateway, image, peer_secret, cluster_keys),
             objects.budget(gateway),
         ]

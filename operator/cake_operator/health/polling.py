@@ -54,17 +54,23 @@ class StatusPoller(ABC, Generic[Key, Name, Answer]):
     def _summary(self, answer: Answer | None) -> object:
         """The parts of a response whose change calls for a reconcile pass."""
 
+    def _changed(self, key: Key, before: Answer | None, after: Answer | None) -> None:
+        """Called whenever `answers` gains, loses or renews a pod's response."""
+
     async def follow(self, key: Key, pods: Mapping[Name, Object]) -> dict[Name, Answer | None]:
         """Polls exactly these pods from now on, and returns their latest status."""
         wanted = {n: (pod["metadata"]["uid"], pod["status"]["podIP"]) for n, pod in pods.items()}
         polls = self._polls.setdefault(key, {})
         for name in [n for n, poll in polls.items() if poll.pod != wanted.get(n)]:
-            polls.pop(name).task.cancel()
+            gone = polls.pop(name)
+            gone.task.cancel()
+            self._changed(key, gone.answer, None)
 
         async def start(name: Name) -> None:
             # Waiting for the first answer keeps a resource Ready across the operator's restart.
             poll = polls[name] = _Poll(wanted[name], await self._fetch(wanted[name][1]))
             poll.task = asyncio.create_task(self._keep_polling(key, poll))
+            self._changed(key, None, poll.answer)
 
         await asyncio.gather(*map(start, wanted.keys() - polls.keys()))
         if not polls:
@@ -106,6 +112,7 @@ class StatusPoller(ABC, Generic[Key, Name, Answer]):
 
     def _record(self, key: Key, poll: _Poll[Answer], answer: Answer | None) -> None:
         before, poll.answer, poll.answered_at = poll.answer, answer, time.monotonic()
+        self._changed(key, before, answer)
         if self._summary(before) != self._summary(answer):
             self._wake(key)
 

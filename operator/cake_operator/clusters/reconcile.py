@@ -129,7 +129,7 @@ class ClusterReconciler:
         live = live_pipelines(cluster, observed)
         is_finishing = any(live[entry.pipeline].route for entry in status.draining)
         timers = decision.lost_nodes.seconds_left, budget_seconds, is_finishing * DRAIN_POLL_SECONDS
-        if seconds := min(filter(None, (*timers, sleep.recheck_seconds)), default=None):
+        if seconds := min(filter(None, timers), default=None):
             self._queue.add_later(key, seconds)
 
         readiness = await self._route(key, cluster, status)
@@ -140,6 +140,7 @@ class ClusterReconciler:
         waiting = waiting or _with_rollout(readiness.waiting, decision.rollout)
         readiness = replace(readiness, waiting=waiting or decision.shortfall)
         await self._report(key, cluster, decision, readiness)
+        self._sleep.finish(cluster, sleep, decision, is_refused=refusal is not None)
         return refusal is None
 
     async def _set_budget(

@@ -10,7 +10,7 @@ from datetime import datetime
 
 from cake_operator.clusters.activity import Activity
 from cake_operator.clusters.observed import Observed
-from cake_operator.kube.kinds import ROLE_LABEL, condition_is_true, dig
+from cake_operator.kube.kinds import ROLE_LABEL, Object, condition_is_true, dig
 from cake_planner.inventory.occupancy import ENDED
 from cake_planner.schema.status import ClusterStatus, SleepStatus
 
@@ -19,8 +19,8 @@ GIVE_WAY_SECONDS = 3.0
 LOADING_GIVE_WAY_SECONDS = 30.0
 """Leaves a client that gave up on a loading model the time to retry, before that work is lost."""
 RECHECK_SECONDS = 2.0
-STUCK_SECONDS = 60.0
-"""Exceeds a worker's grace period, by which its final deletion moves `deletionTimestamp` back."""
+STUCK_SECONDS = 90.0
+"""A worker that is still there this long after its cluster fell asleep is not waited for."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class SleepInputs:
     is_listed: bool
     """Whether a pod of such a gateway answers the operator, and has the cluster in its table."""
     is_updating: bool = False
-    """Whether pods of an earlier spec run. They could not come back if the new spec is bad."""
+    """Whether pods of an earlier spec run, which could not come back if the new spec is bad, or a
+    terminating master, which is not polled but may have requests."""
     holds_gpus: bool = False
     """Whether a worker has not ended yet, or the ledger still has its reservation."""
     asked_by: str = ""
@@ -74,9 +75,10 @@ def decide(inputs: SleepInputs) -> SleepDecision:
     idle = activity.idle_seconds
     until_sleep, until_offer = inputs.idle_seconds - idle, GIVE_WAY_SECONDS - idle
     if activity.is_loading:
+        # A new master does not know of the requests that went straight to the last one.
+        idle = min(idle, _seconds_unready(status, inputs.now))
         # A download may outlast idleSeconds, and a failed start must stay visible.
         until_sleep, until_offer = math.inf, LOADING_GIVE_WAY_SECONDS - idle
-        idle = min(idle, _seconds_unready(status, inputs.now))
     since = inputs.now.timestamp() - idle if until_offer <= 0 else None
     if until_sleep <= 0 or (inputs.asked_by and since is not None):
         return SleepDecision(new_sleep(inputs.now, inputs.asked_by), idle_since=since)
@@ -88,24 +90,30 @@ def new_sleep(now: datetime, gave_way_to: str = "") -> SleepStatus:
     return SleepStatus(now.isoformat(timespec="seconds"), gave_way_to)
 
 
-def has_workers(observed: Observed) -> bool:
-    """A pod that is stuck, or on a lost node, is not waited for."""
-    for pod in observed.pods:
-        node = observed.node(dig(pod, "spec", "nodeName", default=""))
-        end = dig(pod, "metadata", "deletionTimestamp")
-        if (
-            dig(pod, "metadata", "labels", ROLE_LABEL) == "worker"
-            and dig(pod, "status", "phase") not in ENDED
-            and condition_is_true(node or {}, "Ready")
-            and not (end and _since(end, observed.now) > STUCK_SECONDS)
-        ):
-            return True
-    return False
+def is_stopping(sleep: SleepStatus | None, observed: Observed) -> bool:
+    """Whether a sleeping cluster has a worker that is worth waiting for."""
+    if not sleep or _since(sleep.since, observed.now) > STUCK_SECONDS:
+        return False
+    nodes = (dig(pod, "spec", "nodeName", default="") for pod in _running(observed, "worker"))
+    return any(condition_is_true(observed.node(name) or {}, "Ready") for name in nodes)
+
+
+def has_terminating_master(observed: Observed) -> bool:
+    """`deletionTimestamp` is the end of the grace period, after which it has no requests."""
+    ends = (dig(pod, "metadata", "deletionTimestamp") for pod in _running(observed, "master"))
+    return any(_since(end, observed.now) < 0 for end in ends if end)
+
+
+def _running(observed: Observed, role: str) -> list[Object]:
+    own = (pod for pod in observed.pods if dig(pod, "metadata", "labels", ROLE_LABEL) == role)
+    return [pod for pod in own if dig(pod, "status", "phase") not in ENDED]
 
 
 def _seconds_unready(status: ClusterStatus, now: datetime) -> float:
     ready = status.condition("Ready")
-    return max(_since(ready.last_transition_time, now), 0) if ready else 0
+    if not ready or status.is_true("Ready"):
+        return 0
+    return max(_since(ready.last_transition_time, now), 0)
 
 
 def _since(timestamp: str, now: datetime) -> float:

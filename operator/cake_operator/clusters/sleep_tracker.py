@@ -4,6 +4,7 @@ A cluster never writes another's status. It asks, and the other's own pass check
 All of this is rebuilt by the first passes after a restart of the operator.
 """
 
+import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -49,11 +50,12 @@ class SleepTracker:
         self._asked_by: dict[ClusterKey, ClusterKey] = {}
         self._settled: dict[ClusterKey, tuple[str, int]] = {}
         """The uid and generation of each cluster whose pods run that spec and no earlier one."""
+        self._timers: dict[ClusterKey, asyncio.TimerHandle] = {}
 
     async def review(self, cluster: CakeCluster) -> SleepDecision:
         """A cluster falls asleep only on responses that were fetched for that decision."""
-        gateways = [g for g in gateways_in(self._store, cluster.namespace) if g.selects(cluster)]
-        if not gateways:
+        self._recheck_in(cluster.key, None)
+        if not (gateways := self._gateways_of(cluster)):
             return sleep.AWAKE
         decision = sleep.decide(self._inputs(cluster, gateways))
         if not decision.asleep or cluster.parsed_status.sleep:
@@ -75,25 +77,54 @@ class SleepTracker:
     ) -> list[StageStatus]:
         """Takes note of a pass's decision, and returns the stages to reserve in the ledger."""
         key, status = cluster.key, decision.status
-        lacks_devices = decision.wants_devices or decision.blocker is decision.lost_nodes.hold
-        if decision.rollout or (decision.blocker and not lacks_devices):
-            self._settled.pop(key, None)
-        elif status.lost or not decision.blocker:  # Otherwise an edit may be what does not fit.
-            self._settled[key] = cluster.uid, cluster.generation
         self._ask(key, status.waiting_for if decision.nominated else [])
-        if status.sleep and sleep.has_workers(observed):
+        if sleep.is_stopping(status.sleep, observed):
             # Its GPUs come free together, or a waker would settle for whichever came first.
             self._offer(key, STOPPING)
             return status.stopped_stages
         if self._idle_since.get(key) == STOPPING:
             self._enqueue(key)  # It may wake, now that this pass releases its GPUs.
-        self._offer(key, review.idle_since if status.stages and key in self._settled else None)
+        self._offer(key, review.idle_since if status.stages else None)
         return list({stage.name: stage for stage in (*status.stages, *decision.nominated)}.values())
 
+    def finish(
+        self, cluster: CakeCluster, review: SleepDecision, decision: Decision, is_refused: bool
+    ) -> None:
+        """Ends a pass. Only now is it known whether the API server took the spec's objects."""
+        lacks_devices = decision.wants_devices or decision.blocker is decision.lost_nodes.hold
+        if is_refused or decision.rollout or (decision.blocker and not lacks_devices):
+            self._settled.pop(cluster.key, None)
+        # Unless a node was lost, an edit may be what does not fit.
+        elif decision.status.lost or not decision.blocker:
+            self._settled[cluster.key] = cluster.uid, cluster.generation
+        self._recheck_in(cluster.key, review.recheck_seconds)
+
     def forget(self, key: ClusterKey) -> None:
+        self._recheck_in(key, None)
         self._settled.pop(key, None)
         self._ask(key, [])
         self._offer(key, None)
+
+    def _recheck_in(self, key: ClusterKey, seconds: float | None) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if seconds:
+            self._timers[key] = asyncio.get_running_loop().call_later(seconds, self._recheck, key)
+
+    def _recheck(self, key: ClusterKey) -> None:
+        """Every busy cluster comes here every few seconds, which a whole pass is too costly for."""
+        if not (manifest := self._store.get(CLUSTER, *key)):
+            return
+        cluster = CakeCluster(manifest)
+        decision = sleep.decide(self._inputs(cluster, self._gateways_of(cluster)))
+        if decision.asleep or cluster.parsed_status.sleep:
+            self._enqueue(key)
+        else:
+            self._offer(key, decision.idle_since)
+            self._recheck_in(key, decision.recheck_seconds)
+
+    def _gateways_of(self, cluster: CakeCluster) -> list[CakeGateway]:
+        return [g for g in gateways_in(self._store, cluster.namespace) if g.selects(cluster)]
 
     def _offer(self, key: ClusterKey, idle_since: float | None) -> None:
         before = self._idle_since.get(key)
@@ -130,9 +161,11 @@ class SleepTracker:
             for model in (answer.models if answer else ())
             if model.name == cluster.name
         ]
-        asker = self._asked_by.get(cluster.key)
+        asker, status = self._asked_by.get(cluster.key), cluster.parsed_status
+        is_settled = self._settled.get(cluster.key) == (cluster.uid, cluster.generation)
+        is_reserved = self._idle_since.get(cluster.key) == STOPPING
         return SleepInputs(
-            cluster.parsed_status,
+            status,
             observed.now,
             cluster.idle_seconds if wakers else None,
             activity_of(
@@ -140,8 +173,8 @@ class SleepTracker:
                 ((model, age) for _, model, age in reports),
             ),
             is_listed=any(gateway in wakers for gateway, _, _ in reports),
-            is_updating=self._settled.get(cluster.key) != (cluster.uid, cluster.generation),
-            holds_gpus=sleep.has_workers(observed) or self._idle_since.get(cluster.key) == STOPPING,
+            is_updating=not is_settled or sleep.has_terminating_master(observed),
+            holds_gpus=is_reserved or sleep.is_stopping(status.sleep, observed),
             asked_by=_holder(asker) if asker else "",
         )
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from cake_operator.clusters import sleep
 from cake_operator.clusters.activity import Activity, activity_of
@@ -18,7 +19,7 @@ from cake_planner.schema.status import ClusterStatus, Condition, SleepStatus, St
 from tests.operator.samples import node
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
-UNREADY = Condition("Ready", "False", "Loading", "", (NOW - timedelta(seconds=7)).isoformat())
+UNREADY = Condition("Ready", "False", "Loading", "", (NOW - timedelta(seconds=70)).isoformat())
 RUNNING = ClusterStatus(stages=[StageStatus(name="w")], conditions=[UNREADY])
 ASLEEP = ClusterStatus(sleep=SleepStatus(NOW.isoformat()))
 
@@ -58,10 +59,18 @@ def test_what_keeps_a_cluster_awake_also_keeps_it_from_giving_way(obstacle):
 
 def test_a_loading_cluster_has_no_timeout_and_gives_way_only_if_nobody_asked_for_it_lately():
     unused = decide(math.inf, is_loading=True)
-    assert (unused.asleep, unused.idle_since) == (None, NOW.timestamp() - 7)
+    assert (unused.asleep, unused.idle_since) == (None, NOW.timestamp() - 70)
     assert decide(math.inf, is_loading=True, asked_by="b").asleep
     abandoned = decide(10, is_loading=True, asked_by="b")
     assert (abandoned.asleep, abandoned.recheck_seconds) == (None, 20)
+
+
+@pytest.mark.parametrize(("ready", "age", "wait"), [("False", 5, 25), ("True", 999, 30)])
+def test_a_cluster_whose_master_has_just_restarted_does_not_give_way(ready, age, wait):
+    since = (NOW - timedelta(seconds=age)).isoformat()
+    status = structs.replace(RUNNING, conditions=[Condition("Ready", ready, "", "", since)])
+    decision = decide(math.inf, status, is_loading=True, asked_by="b")
+    assert (decision.asleep, decision.idle_since, decision.recheck_seconds) == (None, None, wait)
 
 
 def test_waking():
@@ -71,14 +80,24 @@ def test_waking():
     assert decide(0, ASLEEP, waiting=True, holds_gpus=True).asleep == ASLEEP.sleep
 
 
-def test_a_terminating_worker_is_waited_for_unless_it_is_stuck_or_its_node_is_lost():
-    def has_workers(overdue, on="a"):
-        end = (NOW - timedelta(seconds=overdue)).isoformat()
-        labels = {"app.kubernetes.io/component": "worker"}
-        pod = {"metadata": {"labels": labels, "deletionTimestamp": end}, "spec": {"nodeName": on}}
-        return sleep.has_workers(Observed([node("a")], {}, [pod], [], None, False, NOW))
+def with_pod(role, on="a", **metadata):
+    labels = {"app.kubernetes.io/component": role}
+    pod = {"metadata": {"labels": labels, **metadata}, "spec": {"nodeName": on}}
+    return Observed([node("a")], {}, [pod], [], None, False, NOW)
 
-    assert (has_workers(30), has_workers(61), has_workers(0, on="lost")) == (True, False, False)
+
+def test_a_worker_is_waited_for_unless_it_is_stuck_or_its_node_is_lost():
+    def is_stopping(seconds, on="a"):
+        asleep = sleep.new_sleep(NOW - timedelta(seconds=seconds))
+        return sleep.is_stopping(asleep, with_pod("worker", on))
+
+    assert (is_stopping(60), is_stopping(91), is_stopping(0, on="lost")) == (True, False, False)
+
+
+@pytest.mark.parametrize(("left", "counts"), [(5, True), (-5, False)])
+def test_a_terminating_master_counts_until_its_grace_period_ends(left, counts):
+    end = (NOW + timedelta(seconds=left)).isoformat()
+    assert sleep.has_terminating_master(with_pod("master", deletionTimestamp=end)) is counts
 
 
 def master(ready=True, state="ready", **fields):

@@ -129,8 +129,11 @@ class Fleet(ExitStack):
         )
         for pod in self.pods(name, "worker"):
             if pod["spec"]["nodeName"] != but_on:
-                where = path(POD, self.world.namespace, name_of(pod))
-                self.world.plane.must("DELETE", f"{where}?gracePeriodSeconds=0")
+                self.end_pod(pod)
+
+    def end_pod(self, pod):
+        where = path(POD, self.world.namespace, name_of(pod))
+        self.world.plane.must("DELETE", f"{where}?gracePeriodSeconds=0")
 
     def stays(self, name, reason, seconds=6):
         """The default covers a poll of the master and the pass that follows it."""

@@ -148,7 +148,7 @@ def test_the_longest_idle_gives_way_and_a_waiting_job_does_not_get_its_gpu(fleet
 
     def job_phase():
         where = path(CAKE_JOB, world.namespace, "train")
-        return world.plane.must("GET", where)["status"].get("phase")
+        return world.plane.must("GET", where).get("status", {}).get("phase")
 
     eventually(lambda: job_phase() == "Waiting")
     fleet.submit("c", idleSeconds=3600)
@@ -168,6 +168,7 @@ def test_the_gpus_of_a_cluster_that_gives_way_come_free_together(fleet, world):
     fleet.submit("b", idleSeconds=3600)
     fleet.demand("b", open=1, waiting=1)
     fleet.of("a").until("Asleep")
+    fleet.of("b").until("WaitingForGPUs")
     fleet.end_workers("a", but_on="node-0")
     fleet.stays("b", "WaitingForGPUs", 2)
     fleet.end_workers("a")
@@ -217,3 +218,46 @@ def test_an_older_image_is_refused_idle_seconds(fleet, world):
     fleet.submit("a", FeatureLevel.CLIENT_PROTOCOLS, idleSeconds=60)
     world.until("ImageTooOld", "idleSeconds")
     fleet.entry("a", lambda entry: entry.failed)
+
+
+def gives_way(fleet):
+    """Leaves `a` with its worker terminating, `b` with its GPU reserved, and `c` asleep."""
+    fleet.world.add_nodes(GPU)
+    fleet.serve("a", idleSeconds=3600, idle=100)
+    for name in "bc":
+        fleet.submit(name, idleSeconds=3600)
+        fleet.of(name).until("Asleep")
+    fleet.demand("b", open=1, waiting=1)
+    fleet.of("a").until("Asleep", "gave way")
+
+
+@pytest.mark.parametrize("cause", ["deleted", "abandoned"])
+def test_a_reservation_passes_to_the_next_cluster_that_waits(fleet, world, cause):
+    gives_way(fleet)
+    fleet.demand("c", open=1, waiting=1)
+    fleet.of("c").until("WaitingForGPUs", holder(world, "b"))
+
+    if cause == "deleted":
+        world.delete(fleet.of("b").cluster())
+    else:
+        fleet.demand("b")
+
+    fleet.of("c").until("WaitingForGPUs", "giving way")
+    fleet.end_workers("a")
+    fleet.start("c")
+
+
+def test_giving_way_goes_on_after_a_restart_of_the_operator(fleet, world, operator):
+    gives_way(fleet)
+    eventually(operator.is_alive)
+    operator.stop()
+    fleet.demand("a", open=1, waiting=1)
+    polls = (server := next(iter(fleet.servers.values()))).polls
+
+    operator.start()
+
+    eventually(lambda: server.polls > polls + 6)
+    fleet.of("b").until("WaitingForGPUs", "giving way")
+    fleet.end_workers("a")
+    fleet.start("b")
+    fleet.of("a").until("WaitingForGPUs", holder(world, "b"))

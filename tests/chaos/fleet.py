@@ -1,10 +1,22 @@
-"""Real worker processes, each behind a TCP proxy that can cut its connections."""
+"""Real worker, master and gateway processes, which can be killed and started again."""
 
 import asyncio
 import logging
 import multiprocessing
-from contextlib import AsyncExitStack
+import os
+import socket
+import subprocess
+import sys
+from contextlib import AsyncExitStack, contextmanager, suppress
 
+import aiohttp
+import msgspec
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from cake_planner.schema.gateway_status import GatewayStatus
+from cake_planner.schema.master_status import MasterStatus
+from cake_runtime.__main__ import main as cake
 from cake_runtime.link import connection
 from cake_runtime.serving import address_of, listen
 from cake_runtime.worker.link_server import WorkerServer
@@ -12,11 +24,15 @@ from tests.runtime.rig import KEY, OwnDevice, credentials
 from tests.runtime.wire import Wire
 
 HEARTBEAT_SECONDS = 0.6
-"""Shorter than the real heartbeat, so that a run of 200 faults is not mostly waiting."""
+"""Shorter than the real heartbeat, so that a run of 1,000 faults is not mostly waiting."""
+PATIENCE_SECONDS = 300
+_POLL_SECONDS = 0.05
 
-# A fork server that has already imported torch starts each worker quickly.
+# A fork server that has already imported torch and transformers starts each process quickly.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
+_PROCESSES.set_forkserver_preload(
+    [__name__, "transformers.models.llama.modeling_llama", "cake_runtime.cli.serve"]
+)
 
 
 def _run_worker(folder, listener):
@@ -26,12 +42,21 @@ def _run_worker(folder, listener):
             await asyncio.Future()
 
     logging.disable(logging.ERROR)
+    torch.set_num_threads(1)  # Six workers share the cores, so idle threads must not spin.
     connection.HEARTBEAT_SECONDS = HEARTBEAT_SECONDS
     asyncio.run(serve())
 
 
+def _run_master(arguments, log):
+    with log.open("a") as file:
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    connection.HEARTBEAT_SECONDS = HEARTBEAT_SECONDS
+    sys.argv = ["cake", "master", *arguments]
+    cake()
+
+
 class WorkerProcess(AsyncExitStack):
-    """A worker process that can be killed and restarted on the same port."""
+    """A worker that keeps its port, behind a TCP proxy that can cut its connections."""
 
     def __init__(self, folder):
         super().__init__()
@@ -51,3 +76,93 @@ class WorkerProcess(AsyncExitStack):
     def kill(self):
         self.process.kill()
         self.process.join()
+
+
+class _HttpProcess(AsyncExitStack):
+    """A process with an API. A subclass has `start`, `kill`, `alive` and `status_type`."""
+
+    def __init__(self, arguments, log):
+        super().__init__()
+        self._arguments, self.log = arguments, log
+
+    async def __aenter__(self):
+        address = self.enter_context(_reserved_address())
+        self.url, self._arguments = f"http://{address}", [*self._arguments, f"--api={address}"]
+        timeout = aiohttp.ClientTimeout(total=PATIENCE_SECONDS)
+        self.http = await self.enter_async_context(aiohttp.ClientSession(self.url, timeout=timeout))
+        self.start()
+        self.callback(self.kill)
+        return self
+
+    async def status(self):
+        """Waits for an answer, if the process is starting."""
+        return msgspec.json.decode(await self._get("/status"), type=self.status_type)
+
+    async def until(self, condition):
+        """Returns the first status that meets the condition."""
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while not condition(status := await self.status()):
+                await asyncio.sleep(_POLL_SECONDS)
+        return status
+
+    async def counter(self, name, label):
+        """A counter of /metrics, by the values of one of its labels."""
+        lines = (await self._get("/metrics")).splitlines(keepends=True)
+        families = text_string_to_metric_families("".join(x for x in lines if x.startswith(name)))
+        return {s.labels[label]: int(s.value) for family in families for s in family.samples}
+
+    async def _get(self, path):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while True:
+                assert self.alive(), f"the process has exited; see {self.log.name}"
+                with suppress(aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
+                    async with self.http.get(path) as response:
+                        return await response.text()
+                await asyncio.sleep(_POLL_SECONDS)
+
+
+class MasterProcess(_HttpProcess):
+    """`cake master`, with the short heartbeat."""
+
+    status_type = MasterStatus
+
+    def start(self):
+        self.process = _PROCESSES.Process(target=_run_master, args=(self._arguments, self.log))
+        self.process.start()
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def alive(self):
+        return self.process.is_alive()
+
+
+class GatewayProcess(_HttpProcess):
+    """`cake gateway`, with nothing changed."""
+
+    status_type = GatewayStatus
+
+    def start(self):
+        command = [sys.executable, "-m", "cake_runtime", "gateway", *self._arguments]
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(command, stderr=log)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def alive(self):
+        return self.process.poll() is None
+
+    async def resumes(self):
+        return await self.counter("cake_gateway_resumes_total", "cause")
+
+
+@contextmanager
+def _reserved_address():
+    """A bound socket that does not listen keeps the port from others, yet refuses connections."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield address_of(holder)

@@ -1,161 +1,165 @@
-"""Injects seeded faults under load, and checks that no token is lost or repeated.
+"""Injects seeded faults under load, and checks that no request fails and no token is lost.
 
-Three worker processes run a tiny random model, over TLS. Every reply must equal the reply that the
-same request got before the faults began. Then memory use must not grow over 10,000 requests.
+A gateway stands before two replicas of a tiny random model. Each is a master process and three
+worker processes, joined over TLS. Every reply must equal the one that a master gave to the same
+request before the faults began. Then memory use must not grow over 10,000 requests.
 """
 
 import argparse
 import asyncio
-import gc
-import logging
-import os
-import random
-import signal
-import string
+import sys
 import tempfile
+import time
 from collections import Counter
+from contextlib import AsyncExitStack
 from pathlib import Path
-from unittest.mock import patch
+from random import Random
 
 import psutil
 
-from cake_planner.model.checkpoint import read_folder
-from cake_planner.model.memory import MIB, workload
-from cake_planner.model.shape import model_shape
-from cake_runtime.link import connection
-from tests.chaos.fleet import HEARTBEAT_SECONDS, WorkerProcess
-from tests.runtime.fakes import FakeTokenizer
-from tests.runtime.rig import Rig, until
-from tests.runtime.tiny import tiny_model
+from cake_planner.model.memory import MIB
+from tests.chaos import faults, workload
+from tests.chaos.clients import Clients
+from tests.chaos.fleet import GatewayProcess
+from tests.chaos.replica import Replica
+from tests.runtime.gateway.outputs import output_of
 
-LAYERS, CLIENTS, REPLY_TOKENS = 6, 8, 60
-FAULTS = ["kill", "freeze", "cut", "reset", "drop", "split"]
 MAX_GROWTH_BYTES = 4 * MIB
+FAULTS_IN_A_ROW = 2
+RECOVERY_TOKENS = 256
+"""A replica generates this many after each row of faults. A request that is in flight at four
+breaks of a route, with hardly a token between them, is rightly failed as their cause."""
 
 
-class Storm(Rig):
-    """A master and three worker processes, with clients that keep sending during the faults."""
-
+class Storm(AsyncExitStack):
     def __init__(self, folder, seed):
-        super().__init__(folder)
-        self.random = random.Random(seed)
-        self.faults, self.replies, self.interrupted = Counter(), 0, 0
-        self._model = str(folder / "model")
-        self._open_requests = set()
+        super().__init__()
+        self._folder, self._random = folder, Random(seed)
+        self.faults, self.met, self.resumed = Counter(), Counter(), Counter()
+        """By kind: the faults, the requests open at their replicas, and the gateway's resumes."""
+        self._master_fault = asyncio.Lock()
 
     async def __aenter__(self):
-        model = tiny_model("llama", vocab_size=128, num_hidden_layers=LAYERS)
-        model.save_pretrained(self._model)
-        self.enter_context(patch.object(connection, "HEARTBEAT_SECONDS", HEARTBEAT_SECONDS))
-        self.processes = {
-            n: await self.enter_async_context(WorkerProcess(self._model)) for n in "abc"
-        }
-        self.hosts = {name: worker.wire.host for name, worker in self.processes.items()}
-        self.write_split({"a": "0-1", "b": "2-3", "c": "4-5"})
-        shape = model_shape(read_folder(self._model))
-        await self.start_master(shape, FakeTokenizer(), workload(shape, context=512, concurrency=1))
-        self.push_async_callback(self.stop_master)
-        await until(lambda: self.pipeline.ready, 300)
+        workload.save_model(model := self._folder / "model")
+        # The first replica's KV cache is so small that its requests are often preempted.
+        self.replicas = [
+            await self.enter_async_context(Replica(model, self._folder / name, concurrency))
+            for name, concurrency in [("small", 1), ("large", 8)]
+        ]
+        backends = [f"--backend={replica.master.url}" for replica in self.replicas]
+        gateway = GatewayProcess(backends, self._folder / "gateway.log")
+        self.gateway = await self.enter_async_context(gateway)
+        self.push(self._check_logs)
         return self
 
-    async def run_faults(self, faults):
-        requests = [self._random_request() for _ in range(2 * CLIENTS)]
-        cases = [(request, await self._text(request)) for request in requests]
-        faults_done = asyncio.Event()
-        async with asyncio.TaskGroup() as clients:
-            for index in range(CLIENTS):
-                clients.create_task(self._client(cases[index::CLIENTS], faults_done))
-            for fault in self.random.sample((FAULTS * faults)[:faults], faults):
-                await until(lambda: self.pipeline.ready and self.engine.scheduler.running)
-                await asyncio.sleep(self.random.uniform(0, 0.15))
-                self.interrupted += len(self._open_requests)
-                await self._inject(fault)
-            faults_done.set()
-        await until(self.all_blocks_free)
+    async def run_faults(self, count):
+        self.clients = Clients(self.gateway.http, await self._undisturbed_cases())
+        kinds = iter(faults.schedule(count, self._random))
+        async with self.clients.sending(), asyncio.TaskGroup() as tasks:
+            for replica in self.replicas:
+                tasks.create_task(self._disturb(replica, kinds, Random(self._random.random())))
+        for replica in self.replicas:
+            await replica.until_all_blocks_free()
+        await self.gateway.until(lambda s: s.models[0].open == s.models[0].resuming == 0)
+        await self._report()
+        self._check_counts()
 
     async def memory_growth(self, requests):
-        """Returns the RSS growth of the master and of each worker, after a 10% warm-up."""
-        pids = [os.getpid(), *(worker.process.pid for worker in self.processes.values())]
+        """Returns the RSS growth of the gateway, a master and its workers, after a 10% warm-up."""
+        replica, other = self.replicas
+        await other.aclose()  # So that one master gets all the requests.
+        pids = [self.gateway.process.pid, *replica.pids()]
 
         async def sizes_after(count):
             for _ in range(count // 20):
-                await asyncio.gather(*(self._text(self._random_request(60), 4) for _ in range(20)))
-            gc.collect()
+                batch = [workload.short_request(self._random) for _ in range(20)]
+                await asyncio.gather(*(output_of(self.gateway.http, *each) for each in batch))
             return [psutil.Process(pid).memory_info().rss for pid in pids]
 
         warm = await sizes_after(requests // 10)
         return [now - then for now, then in zip(await sizes_after(requests), warm, strict=True)]
 
-    def _random_request(self, longest=300):
-        prompt = "".join(
-            self.random.choices(string.ascii_letters, k=self.random.randint(1, longest))
-        )
-        return prompt, {
-            "temperature": self.random.choice([0, 1]),
-            "seed": self.random.getrandbits(32),
-        }
+    async def _undisturbed_cases(self):
+        for replica in self.replicas:
+            await replica.until_ready()
+        await self.gateway.until(lambda s: s.models and s.models[0].ready_backends == 2)
+        requests, http = workload.long_requests(self._random), self.replicas[1].master.http
+        self._random.shuffle(requests)
+        outputs = await asyncio.gather(*(output_of(http, *request) for request in requests))
+        return [(*request, output) for request, output in zip(requests, outputs, strict=True)]
 
-    async def _text(self, request, max_tokens=REPLY_TOKENS):
-        await until(lambda: self.pipeline.ready)
-        return await self.text(request[0], max_tokens, **request[1])
+    async def _disturb(self, replica, kinds, random):
+        for number, kind in enumerate(kinds):
+            if number % FAULTS_IN_A_ROW == 0:
+                await replica.until_generated(RECOVERY_TOKENS)
+            if kind in faults.MASTER_FAULTS:
+                await self._inject_at_master(kind, replica, random)
+            else:
+                await self._inject(kind, replica, random)
 
-    async def _client(self, cases, faults_done):
-        while not faults_done.is_set():
-            for request, undisturbed in cases:
-                task = asyncio.create_task(self._text(request))
-                self._open_requests.add(task)
-                await asyncio.wait([task])
-                self._open_requests.remove(task)
-                # A request that arrives during a failover is told to try again.
-                if task.cancelled() or getattr(task.exception(), "code", "") == "not_ready":
-                    continue
-                assert task.result() == undisturbed
-                self.replies += 1
+    async def _inject_at_master(self, kind, replica, random):
+        """One at a time, since a request that two masters crash on is failed as their cause."""
+        async with self._master_fault:
+            before = sum((await self.gateway.resumes()).values())
+            await self._inject(kind, replica, random)
+            await replica.until_ready()
+            await self.gateway.until(lambda status: not status.models[0].resuming)
+            self.resumed[kind] += sum((await self.gateway.resumes()).values()) - before
 
-    async def _inject(self, fault):
-        worker = self.processes[self.random.choice("abc")]
-        # The shorter outage stays below the heartbeat timeout, and the longer one exceeds it.
-        outage = self.random.choice([0.3, 2.0]) * HEARTBEAT_SECONDS
-        self.faults[fault] += 1
-        match fault:
-            case "kill":
-                worker.kill()
-                worker.start()
-            case "freeze":
-                os.kill(worker.process.pid, signal.SIGSTOP)
-                await asyncio.sleep(outage)
-                os.kill(worker.process.pid, signal.SIGCONT)
-            case "cut":
-                worker.wire.cut()
-                await asyncio.sleep(outage)
-                worker.wire.restore()
-            case "reset":
-                worker.wire.reset()
-            case "drop":
-                for task in list(self._open_requests)[:3]:
-                    task.cancel()
-            case "split":
-                owners = self.random.choices("abc", k=LAYERS)
-                held = {n: [str(i) for i, owner in enumerate(owners) if owner == n] for n in "abc"}
-                self.write_split({name: ",".join(layers) for name, layers in held.items()})
+    async def _inject(self, kind, replica, random):
+        await replica.until_running()
+        await asyncio.sleep(random.uniform(0, 0.15))
+        met = await replica.until_running()
+        self.met[kind] += met
+        self.faults[kind] += 1
+        if self.faults.total() % 100 == 0:
+            print(f"{self.faults.total()} faults, {self.clients.finished} replies", flush=True)
+        self.clients.record_fault()
+        await faults.inject(kind, replica, self, random)
+
+    async def _report(self):
+        clients = self.clients
+        print(f"{'Fault':32}{'Times':>6}{'Requests met':>14}{'Resumes':>9}")
+        for kind in faults.PIPELINE_FAULTS | faults.MASTER_FAULTS:
+            print(f"{kind:32}{self.faults[kind]:6}{self.met[kind]:14}{self.resumed[kind]:9}")
+        print(f"The gateway's resumes, by cause: {await self.gateway.resumes()}.")
+        print(f"All {clients.finished:,} replies equal the undisturbed ones, and none failed.")
+        print(f"{clients.finished_after_fault:,} of them were open when a fault began.")
+        print(f"Clients dropped {clients.dropped:,} more. Every block is free.", flush=True)
+
+    def _check_counts(self):
+        """A storm whose faults missed the requests would prove nothing."""
+        count = self.faults.total()
+        assert self.clients.finished >= count
+        assert self.clients.finished_after_fault >= count
+        assert self.met.total() >= 2 * count
+        for kind in faults.LOSSES_OF_A_MASTER:
+            assert self.resumed[kind] >= self.faults[kind], kind
+
+    def _check_logs(self, error, *_):
+        logs = {path: path.read_text() for path in self._folder.rglob("*.log")}
+        faulty = [path for path, text in logs.items() if "Traceback" in text]
+        for path in logs if error else faulty:
+            start = logs[path].find("Traceback") if path in faulty else -3000
+            print(f"{path}:\n{logs[path][start:][:6000]}", file=sys.stderr)
+        assert error or not faulty
 
 
 async def main(faults, seed, requests):
+    began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         async with Storm(Path(folder), seed) as storm:
             await storm.run_faults(faults)
-            print(f"{faults} faults, {dict(storm.faults)}, met {storm.interrupted} open requests.")
-            print(f"All {storm.replies} replies equal the undisturbed ones. Every block is free.")
+            print(f"The faults took {time.monotonic() - began:.0f} s.", flush=True)
             growth = await storm.memory_growth(requests)
     sizes = ", ".join(f"{size / MIB:+.1f}" for size in growth)
-    print(f"Over {requests:,} requests, the master and its workers grew by {sizes} MiB.")
+    print(f"Over {requests:,} requests, the gateway, a master and its workers grew by {sizes} MiB.")
     assert max(growth) < MAX_GROWTH_BYTES
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--requests", type=int, default=10_000)
-    logging.disable(logging.WARNING)
     asyncio.run(main(**vars(parser.parse_args())))

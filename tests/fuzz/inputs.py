@@ -3,6 +3,7 @@
 import copy
 import json
 
+from cake_runtime.api.relay.messages import PREFIX
 from tests.runtime.api.bodies_by_route import BODIES
 from tests.runtime.api.costly import ref_chain
 
@@ -13,6 +14,10 @@ ODD_VALUES = [
 COUNTS = [0, 1, 2, 3, 7, 30, 300, 1000, 100_000, 2**32]
 ATOMS = ["a", "b", ".", r"\d", r"\w", r"\S", r"\p{L}", "[a-z]", "[^a]", "語", "(?i)k", r"\b", "$"]
 FORMATS = ["date-time", "email", "uuid", "uri", "ipv6", "duration", "hostname", "unknown"]
+RELAY_PATHS = {"/v1/chat/completions": f"{PREFIX}chat", "/v1/completions": f"{PREFIX}completion"}
+TOKEN_TEXTS = {"107": "{", "260": " the", "81": "a"}
+"""Some of SmolLM2's tokens. A master goes on only if it is told the length of their text."""
+ODD_TOKENS = ["0", "1", "2", "190", "49151", "49152", "-1", "+5", "1_0", "٣", "1.5", "9" * 5000]
 
 
 def pattern(random, depth=4):
@@ -107,18 +112,52 @@ def request(random):
     for index, option in enumerate(options):
         if random.random() < (0.25 if index else 0.6):
             body |= option
+    if random.random() < 0.25:
+        return RELAY_PATHS[path], _encoded(random, _relay_body(random, body))
     if random.random() < 0.3:
         path, body = copy.deepcopy(random.choice(list(BODIES.items())))
         body["stream"] = random.random() < 0.5
         _replace_a_value(random, body)
     elif random.random() < 0.2:
         _replace_a_value(random, body)
-    data = json.dumps(body | {"max_tokens": random.choice([1, 8, 40])}).encode()
+    return path, _encoded(random, body | {"max_tokens": random.choice([1, 8, 40])})
+
+
+def _relay_body(random, params):
+    """What a gateway sends to a master, often with the progress of replies to go on with."""
+    prompts = 2 if isinstance(params.get("prompt"), list) and "a" in params["prompt"] else 1
+    choices = [_progress(random) for _ in range(prompts * params.get("n", 1))]
+    if random.random() < 0.5:  # Among many choices, one would nearly always be wrong.
+        choices = [dict(choices[0]) for _ in choices]
+    resume = {"seed": random.getrandbits(63), "fingerprint": {}, "choices": choices}
+    body = {
+        "params": params | {"max_tokens": random.choice([1, 8, 40, 40])},
+        "resume": resume,
+        "ignored": [random.choice(["user", "a\r\nb: c", "語", "x" * 10_000])],
+        "names": {"messages": "input", "prompt": "", "think": "a\nb"},
+    }
+    if random.random() < 0.4:
+        _replace_a_value(random, random.choice([body, resume, choices[0]]))
+    return body
+
+
+def _progress(random):
+    count = random.choices([0, 1, 7, 39, 5000], [3, 6, 6, 2, 1])[0]
+    tokens = random.choices([*TOKEN_TEXTS], k=count)
+    characters = sum(len(TOKEN_TEXTS[token]) for token in tokens)
+    if random.random() < 0.15:
+        tokens.insert(random.randint(0, count), random.choice(ODD_TOKENS))
+    flags = {"begun": random.random() < 0.7, "finished": random.random() < 0.1}
+    return {"tokens": " ".join(tokens), "characters": characters, **flags}
+
+
+def _encoded(random, body):
+    data = json.dumps(body).encode()
     if random.random() < 0.1:
         at = random.randrange(len(data))
         insert = random.choice([b"", b"\xff", b"[" * 5000, b'"', b"1e999", b"\\u"])
         data = data[:at] + insert + data[at + random.choice([0, 1, len(data)]) :]
-    return path, data
+    return data
 
 
 def _replace_a_value(random, value):

@@ -1,6 +1,7 @@
-"""Sends seeded random schemas, patterns and bodies to `cake serve`, under a cap on memory.
+"""Sends seeded random schemas, patterns and bodies to `cake serve` and a gateway before it.
 
-The server must stay up and explain every refusal, and a bystander's streams must not change.
+Both must stay up under a cap on memory, and explain every refusal. A bystander's streams must
+not change.
 """
 
 import argparse
@@ -15,14 +16,17 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
+import msgspec
 import openai
 import psutil
 from huggingface_hub import snapshot_download
 
+from cake_runtime.api.relay import messages
 from cake_runtime.serving import address_of, listen
 from tests.fuzz import inputs
 from tests.runtime.api.costly import formatted
@@ -37,40 +41,62 @@ PATIENCE_SECONDS = 10
 BYSTANDER = [{}, formatted({"type": "array", "items": {"type": "boolean"}, "minItems": 20})]
 
 
+class Server(NamedTuple):
+    url: str
+    process: psutil.Popen
+
+
 @contextmanager
 def served(folder):
-    """Serves a tiny random model with a real tokenizer. Yields the URL and the process."""
+    """Serves a tiny random model with a real tokenizer. Yields its master and a gateway."""
     ends = {"bos_token_id": 1, "eos_token_id": 2}
     model = tiny_model("llama", vocab_size=49152, max_position_embeddings=4096, **ends)
     model.save_pretrained(folder)
     for file in Path(snapshot_download(SMOLLM, allow_patterns="*.json")).glob("tokenizer*.json"):
         shutil.copy(file, folder)
+    with (
+        (folder / "log").open("a") as log,
+        _cake(log, "serve", folder, "--device=cpu") as master,
+        _cake(log, "gateway", "--backend", master.url) as gateway,
+    ):
+        yield {"master": master, "gateway": gateway}
+
+
+@contextmanager
+def _cake(log, *arguments):
     with listen("127.0.0.1:0", "test") as listener:
         address = address_of(listener)
-    command = [sys.executable, "-m", "cake_runtime", "serve", folder, "--device=cpu"]
-    with (
-        (folder / "log").open("w") as log,
-        psutil.Popen([*command, "--api", address], stderr=log, stdout=subprocess.DEVNULL) as server,
-    ):
-        server.rlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    command = [sys.executable, "-m", "cake_runtime", *arguments, "--api", address]
+    with psutil.Popen(command, stderr=log, stdout=subprocess.DEVNULL) as process:
+        process.rlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
         try:
-            yield f"http://{address}", server
+            yield Server(f"http://{address}", process)
         finally:
-            server.kill()
+            process.kill()
 
 
 class Fuzzer:
-    def __init__(self, url, server, seed):
-        self._url, self._server = url, server
+    def __init__(self, servers, seed):
+        self._servers = servers
         self._requests = (inputs.request(random.Random(f"{seed}/{n}")) for n in itertools.count())
-        self.outcomes, self.bystander_replies, self.peak_bytes = Counter(), 0, 0
+        self.outcomes = {target: Counter() for target in (*servers, "relay")}
+        self.bystander_replies = self.peak_bytes = 0
+
+    @property
+    def sent(self):
+        return sum(outcomes.total() for outcomes in self.outcomes.values())
 
     async def run(self, goes_on):
-        client = openai.AsyncOpenAI(base_url=f"{self._url}/v1", api_key="none", max_retries=0)
-        async with aiohttp.ClientSession(self._url) as http, client:
+        async with aiohttp.ClientSession() as http, AsyncExitStack() as stack:
+            clients = [
+                openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+                for server in self._servers.values()
+            ]
+            for client in clients:
+                await stack.enter_async_context(client)
             while not await self._is_ready(http):
                 await asyncio.sleep(0.2)
-            expected = [await _streamed_text(client, options) for options in BYSTANDER]
+            expected = [await _streamed_text(clients[0], options) for options in BYSTANDER]
             numbered, started_at = enumerate(self._requests), time.monotonic()
 
             async def repeat(action):
@@ -78,64 +104,91 @@ class Fuzzer:
                     await action()
 
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(repeat(lambda: self._stand_by(client, expected)))
+                tasks.create_task(repeat(lambda: self._stand_by(clients, expected)))
                 tasks.create_task(repeat(lambda: self._watch(http)))
                 for _ in range(CLIENTS):
                     tasks.create_task(repeat(lambda: self._send(http, *next(numbered))))
 
     async def _is_ready(self, http):
-        assert self._server.poll() is None, "the server has died"
-        with suppress(aiohttp.ClientConnectionError):
-            async with http.get("/ready") as response:
-                return response.ok
-        return False
+        for name, server in self._servers.items():
+            assert server.process.poll() is None, f"the {name} has died"
+        try:
+            for server in self._servers.values():
+                (await http.get(f"{server.url}/ready", raise_for_status=True)).release()
+        except aiohttp.ClientError:
+            return False
+        return True
 
     async def _watch(self, http):
         assert await self._is_ready(http), "the route broke"
         held = 0
-        for process in (self._server, *self._server.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                held += process.memory_full_info().pss
+        for _, parent in self._servers.values():
+            for process in (parent, *parent.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    held += process.memory_full_info().pss
         self.peak_bytes = max(self.peak_bytes, held)
         assert held < MAX_MEMORY_BYTES
         await asyncio.sleep(0.5)
 
-    async def _stand_by(self, client, expected):
-        for options, text in zip(BYSTANDER, expected, strict=True):
-            assert await _streamed_text(client, options) == text
-            self.bystander_replies += 1
+    async def _stand_by(self, clients, expected):
+        for client in clients:
+            for options, text in zip(BYSTANDER, expected, strict=True):
+                assert await _streamed_text(client, options) == text
+                self.bystander_replies += 1
 
     async def _send(self, http, number, request):
         path, body = request
+        relayed = path.startswith(messages.PREFIX)
+        server = "gateway" if number % 2 and not relayed else "master"
+        outcomes, url = self.outcomes["relay" if relayed else server], self._servers[server].url
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS), http.post(path, data=body) as response:
-                status, text = response.status, await response.text()
+            async with (
+                asyncio.timeout(PATIENCE_SECONDS),
+                http.post(url + path, data=body) as response,
+            ):
+                status, data = response.status, await response.read()
         except TimeoutError:
-            self.outcomes["hung up"] += 1
+            outcomes["hung up"] += 1
             return
-        last = text.rstrip().rpartition("\n")[2].removeprefix("data: ")
-        event = {} if last == "[DONE]" else json.loads(last)
-        error = (event["response"] if event.get("type") == "response.failed" else event).get(
-            "error"
-        )
-        if status not in (400, 413, 429) and (error or status != 200):
-            assert "schema" in str(error), f"request {number} got {status}: {error}"
+        error = _relay_error(status, data) if relayed else _error(data.decode())
+        refusals = (400, 409, 413, 429) if relayed else (400, 413, 429)
+        if status not in refusals and (error or status != 200):
+            assert "schema" in str(error), (
+                f"request {number} got {status} from the {server}: {error}"
+            )
             status = "failed while replying"
-        self.outcomes[status] += 1
+        outcomes[status] += 1
+
+
+def _error(text):
+    last = text.rstrip().rpartition("\n")[2].removeprefix("data: ")
+    event = {} if last == "[DONE]" else json.loads(last)
+    return (event["response"] if event.get("type") == "response.failed" else event).get("error")
+
+
+def _relay_error(status, data):
+    if status != 200:
+        return msgspec.json.decode(data, type=messages.Failure)
+    opened, *frames = messages.take_frames(rest := bytearray(data))
+    assert not rest
+    if isinstance(frames[-1], messages.Failed):
+        return frames[-1].failure
+    finished = sum(bool(frame.finish_reason) for frame in frames)
+    return None if finished == len(opened.prompt_tokens) else "a choice did not finish"
 
 
 async def _streamed_text(client, options):
-    messages = [{"role": "user", "content": "Tell me a story."}]
+    chat = [{"role": "user", "content": "Tell me a story."}]
     stream = await client.chat.completions.create(
-        model="any", messages=messages, max_tokens=48, seed=7, temperature=1, stream=True, **options
+        model="any", messages=chat, max_tokens=48, seed=7, temperature=1, stream=True, **options
     )
     return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
 
 
 async def fuzz(folder, seed, goes_on):
     """Runs for as long as `goes_on(fuzzer, seconds)` holds."""
-    with served(folder) as (url, server):
-        fuzzer = Fuzzer(url, server, seed)
+    with served(folder) as servers:
+        fuzzer = Fuzzer(servers, seed)
         try:
             await fuzzer.run(goes_on)
         finally:
@@ -152,6 +205,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         done = asyncio.run(fuzz(Path(name), given.seed, lambda _, spent: spent < given.seconds))
-    print(f"{done.outcomes.total():,} requests: {dict(done.outcomes)}.")
+    for target, outcomes in done.outcomes.items():
+        print(f"{outcomes.total():,} requests to the {target}: {dict(outcomes)}.")
     print(f"All {done.bystander_replies:,} replies to the bystander were equal.")
-    print(f"The server's processes took at most {done.peak_bytes >> 20:,} MiB together.")
+    print(f"The servers' processes took at most {done.peak_bytes >> 20:,} MiB together.")

@@ -4,7 +4,9 @@ from tests.fuzz.run import fuzz
 
 
 @pytest.mark.external
-async def test_a_short_run_leaves_the_server_up_and_the_bystander_unchanged(tmp_path):
-    fuzzer = await fuzz(tmp_path, 1, lambda fuzzer, _: fuzzer.outcomes.total() < 200)
-    assert fuzzer.outcomes[200] > 20 < fuzzer.outcomes[400]
+async def test_a_short_run_leaves_the_servers_up_and_the_bystander_unchanged(tmp_path):
+    fuzzer = await fuzz(tmp_path, 1, lambda fuzzer, _: fuzzer.sent < 200)
+    for target in "master", "gateway":
+        assert fuzzer.outcomes[target][200] > 10 < fuzzer.outcomes[target][400]
+    assert all(fuzzer.outcomes["relay"][status] for status in (200, 400, 409))
     assert fuzzer.bystander_replies > 0

@@ -9,6 +9,8 @@ from tests.chaos.fleet import PATIENCE_SECONDS, MasterProcess, WorkerProcess
 from tests.chaos.workload import CONTEXT
 from tests.runtime.rig import KEY
 
+BUSY_REQUESTS = 3
+
 
 class Replica(AsyncExitStack):
     def __init__(self, model, folder, concurrency):
@@ -51,9 +53,12 @@ class Replica(AsyncExitStack):
     async def until_ready(self):
         await self.master.until(lambda status: status.state == "ready")
 
-    async def until_running(self):
+    async def until_busy(self):
         """Returns how many requests are open here."""
-        return (await self.master.until(lambda s: s.state == "ready" and s.running)).open
+        status = await self.master.until(
+            lambda s: s.state == "ready" and s.running and s.open >= BUSY_REQUESTS
+        )
+        return status.open
 
     async def until_generated(self, tokens):
         """Waits until one master process has generated this many more tokens."""

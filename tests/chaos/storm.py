@@ -107,9 +107,9 @@ class Storm(AsyncExitStack):
             self.resumed[kind] += sum((await self.gateway.resumes()).values()) - before
 
     async def _inject(self, kind, replica, random):
-        await replica.until_running()
+        await replica.until_busy()
         await asyncio.sleep(random.uniform(0, 0.15))
-        met = await replica.until_running()
+        met = await replica.until_busy()
         self.met[kind] += met
         self.faults[kind] += 1
         if self.faults.total() % 100 == 0:
@@ -132,7 +132,6 @@ class Storm(AsyncExitStack):
         count = self.faults.total()
         assert self.clients.finished >= count
         assert self.clients.finished_after_fault >= count
-        assert self.met.total() >= 2 * count
         for kind in faults.LOSSES_OF_A_MASTER:
             assert self.resumed[kind] >= self.faults[kind], kind
 

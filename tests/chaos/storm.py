@@ -65,7 +65,7 @@ class Storm(AsyncExitStack):
         self._check_counts()
 
     async def memory_growth(self, requests):
-        """Returns the RSS growth of the gateway, a master and its workers, after a 10% warm-up."""
+        """Returns the growth of the gateway, a master and its workers, after a 10% warm-up."""
         replica, other = self.replicas
         await other.aclose()  # So that one master gets all the requests.
         pids = [self.gateway.process.pid, *replica.pids()]
@@ -74,7 +74,7 @@ class Storm(AsyncExitStack):
             for _ in range(count // 20):
                 batch = [workload.short_request(self._random) for _ in range(20)]
                 await asyncio.gather(*(output_of(self.gateway.http, *each) for each in batch))
-            return [psutil.Process(pid).memory_info().rss for pid in pids]
+            return [*map(_anonymous_bytes, pids)]
 
         warm = await sizes_after(requests // 10)
         return [now - then for now, then in zip(await sizes_after(requests), warm, strict=True)]
@@ -142,6 +142,12 @@ class Storm(AsyncExitStack):
             start = logs[path].find("Traceback") if path in faulty else -3000
             print(f"{path}:\n{logs[path][start:][:6000]}", file=sys.stderr)
         assert error or not faulty
+
+
+def _anonymous_bytes(pid):
+    """The RSS without pages of files, which the kernel may drop, and so hide a leak."""
+    memory = psutil.Process(pid).memory_info()
+    return memory.rss - memory.shared
 
 
 async def main(faults, seed, requests):

@@ -1,6 +1,7 @@
 """Real worker, master and gateway processes, which can be killed and started again."""
 
 import asyncio
+import gc
 import logging
 import multiprocessing
 import os
@@ -27,6 +28,8 @@ HEARTBEAT_SECONDS = 0.6
 """Shorter than the real heartbeat, so that a run of 1,000 faults is not mostly waiting."""
 PATIENCE_SECONDS = 300
 _POLL_SECONDS = 0.05
+_CREDENTIALS = credentials(KEY)
+"""Deriving them is slow, so the fork server does it once."""
 
 # A fork server that has already imported torch and transformers starts each process quickly.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -37,11 +40,12 @@ _PROCESSES.set_forkserver_preload(
 
 def _run_worker(folder, listener):
     async def serve():
-        server = WorkerServer("worker", OwnDevice(folder, None, "cpu"), credentials(KEY))
+        server = WorkerServer("worker", OwnDevice(folder, None, "cpu"), _CREDENTIALS)
         async with server.serving_links(listener):
             await asyncio.Future()
 
     logging.disable(logging.ERROR)
+    gc.freeze()  # A collection of all that is imported could outlast the short heartbeat.
     torch.set_num_threads(1)  # Six workers share the cores, so idle threads must not spin.
     connection.HEARTBEAT_SECONDS = HEARTBEAT_SECONDS
     asyncio.run(serve())

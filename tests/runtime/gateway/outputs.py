@@ -23,11 +23,13 @@ async def output_of(http, path, body):
     ignored = response.headers.get("X-Cake-Ignored-Parameters")
     if response.content_type == "application/json":
         return _steady(json.loads(text)), ignored
-    lines = [line.removeprefix("data: ") for line in text.splitlines()]
+    # `splitlines` would also cut at U+0085 and U+2028, which JSON does not escape.
+    lines = [line.removeprefix("data: ") for line in text.split("\n")]
     joined, distinct = defaultdict(list), set()
     for event in (_steady(json.loads(line)) for line in lines if line.startswith("{")):
         assert "error" not in event or not event["error"], event
-        _collect(event, (event.get("type"), event.get("output_index")), joined, distinct)
+        if event.get("type") != "ping":  # Anthropic's keep-alive.
+            _collect(event, (event.get("type"), event.get("output_index")), joined, distinct)
     return {str(place): pieces for place, pieces in _whole(joined)}, sorted(distinct), ignored
 
 

@@ -65,7 +65,10 @@ class Storm(AsyncExitStack):
         self._check_counts()
 
     async def memory_growth(self, requests):
-        """Returns the growth of the gateway, a master and its workers, after a 10% warm-up."""
+        """Returns the growth of the gateway, a master and its workers.
+
+        The warm-up is as long, since glibc's heap grows by some MiB before it reuses its gaps.
+        """
         replica, other = self.replicas
         await other.aclose()  # So that one master gets all the requests.
         pids = [self.gateway.process.pid, *replica.pids()]
@@ -76,7 +79,7 @@ class Storm(AsyncExitStack):
                 await asyncio.gather(*(output_of(self.gateway.http, *each) for each in batch))
             return [*map(_anonymous_bytes, pids)]
 
-        warm = await sizes_after(requests // 10)
+        warm = await sizes_after(requests)
         return [now - then for now, then in zip(await sizes_after(requests), warm, strict=True)]
 
     async def _undisturbed_cases(self):

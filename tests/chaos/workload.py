@@ -44,17 +44,18 @@ def save_model(folder):
 def long_requests(random):
     """The path and body of every form of request: streamed and not, greedy and sampled."""
     return [
-        (path, _body(random, path, 300, random.randint(60, 160), temperature, stream) | options)
+        (path, _body(random, path, 150, random.randint(60, 160), temperature, stream) | options)
         for (path, options), stream, temperature in itertools.product(_FORMS, [True, False], [0, 1])
     ]
 
 
 def short_request(random):
-    return CHAT, _body(random, CHAT, 60, 4, random.choice([0, 1]), stream=True)
+    return CHAT, _body(random, CHAT, 30, 4, random.choice([0, 1]), stream=True)
 
 
-def _body(random, path, longest_prompt, tokens, temperature, stream):
-    prompt = "".join(random.choices(string.ascii_letters, k=random.randint(1, longest_prompt)))
+def _body(random, path, most_words, tokens, temperature, stream):
+    # The tokenizers library caches up to 10,000 words, so new words would look like a leak.
+    prompt = " ".join(random.choices(string.ascii_letters, k=random.randint(1, most_words)))
     messages = [{"role": "user", "content": prompt}]
     sampling = {"temperature": temperature, "seed": random.getrandbits(31)}
     match path:

@@ -11,11 +11,12 @@ import typer
 from cake_planner.errors import CakeError
 from cake_planner.version import print_version, version_option
 from cake_runtime.cli.standby import await_activation, standby_worker
-from cake_runtime.imports import long_lived
+from cake_runtime.imports import allow_lean_imports, long_lived
 
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    allow_lean_imports()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("cake_runtime").setLevel(logging.INFO)
     # A container's PID 1 ignores SIGTERM by default. A server replaces this handler with its drain.

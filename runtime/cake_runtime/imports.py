@@ -14,6 +14,13 @@ from types import ModuleType
 from typing import Any
 
 _MASK_HELPERS = "torch._dynamo._trace_wrapped_higher_order_op"
+_allowed = False
+
+
+def allow_lean_imports() -> None:
+    """Only the `cake` command may. Another program may need what transformers then lacks."""
+    global _allowed
+    _allowed = True
 
 
 @contextmanager
@@ -34,14 +41,14 @@ def long_lived() -> Iterator[None]:
 
 def import_transformers_for_tokenizers() -> None:
     """transformers looks for torch once, on import. If it finds it, even a config imports it."""
-    if "torch" not in sys.modules and "transformers" not in sys.modules:
+    if _allowed and "torch" not in sys.modules and "transformers" not in sys.modules:
         with _replaced(sys.modules, torch=None):
             _import_transformers()
 
 
 def import_transformers_for_layers() -> None:
     """Leaves out torch.compile, torch.distributed and accelerate, which a worker never calls."""
-    if "transformers" in sys.modules or "torch._dynamo" in sys.modules:
+    if not _allowed or "transformers" in sys.modules or "torch._dynamo" in sys.modules:
         return
     torch = import_module("torch")
     # transformers remembers both answers, and supports installations that give them.

@@ -83,6 +83,18 @@ def report_tokenizers(root):
     return {"imported": ["torch"] * ("torch" in sys.modules), "results": results}
 
 
+def report_library(root):
+    from cake_planner.errors import CakeError
+    from cake_runtime.cli.inspect import inspect
+
+    with pytest.raises(CakeError, match="tokenizer"):
+        inspect(str(root / "llama"))
+
+    import transformers
+
+    return {"torch": transformers.is_torch_available()}
+
+
 def test_a_worker_computes_the_same_bits_without_torchs_compiler(families):
     lean, whole = run("layers", families, "lean"), run("layers", families, "whole")
     assert lean["results"] == whole["results"]
@@ -99,6 +111,10 @@ def test_a_master_builds_the_same_tokenizers_without_torch(families, tmp_path):
     lean, whole = (run("tokenizers", tmp_path / "models", how) for how in ("lean", "whole"))
     assert lean["results"] == whole["results"]
     assert (lean["imported"], whole["imported"]) == ([], ["torch"])
+
+
+def test_a_program_that_calls_a_command_keeps_all_of_transformers(families):
+    assert run("library", families, "whole") == {"torch": True}
 
 
 def test_a_lazy_module_gives_way_to_the_real_one(monkeypatch):
@@ -121,5 +137,6 @@ def test_collections_resume_after_a_failed_import():
 if __name__ == "__main__":
     _, kind, root, how = sys.argv
     if how == "lean":
+        imports.allow_lean_imports()
         getattr(imports, f"import_transformers_for_{kind}")()
     print(json.dumps(globals()[f"report_{kind}"](Path(root))))

@@ -6,6 +6,8 @@ from cake_runtime.model import kernel_cache as module
 from cake_runtime.model.cpu.library import build_library
 from cake_runtime.model.kernel_cache import kernel_cache
 
+FAKE_COMPILER = """sh -c 'for last; do :; done; case $last in *.so) echo code >"$last"; esac' cc"""
+
 
 @pytest.fixture(autouse=True)
 def named(tmp_path, monkeypatch):
@@ -13,8 +15,7 @@ def named(tmp_path, monkeypatch):
 
 
 def test_the_cpu_kernels_are_built_there(tmp_path):
-    compiler = """sh -c 'for last; do :; done; case $last in *.so) echo code >"$last"; esac' cc"""
-    assert build_library(compiler, "").parent == tmp_path / "cpu"
+    assert build_library(FAKE_COMPILER, "").parent == tmp_path / "cpu"
 
 
 @pytest.mark.parametrize("own", [None, "/the/users/own"])
@@ -32,11 +33,29 @@ def test_triton_compiles_there_unless_it_has_its_own_setting(tmp_path, own):
 def test_the_oldest_entries_beyond_the_limit_are_removed(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "MAX_BYTES", 25)
     folder = tmp_path / "kind"
-    for age, name in enumerate(["new", "recent/code", "old/code", "ancient"]):
+    new, recent, old, ancient = f"{1:016x}.so", "R" * 52, "O" * 52, f"{2:016x}.so"
+    names = [new, f"{recent}/code", f"{old}/code", ancient, "src/main.c", "notes"]
+    for age, name in enumerate(names):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(bytes(10))
         os.utime(folder / name.partition("/")[0], (100 - age, 100 - age))
-    assert {entry.name for entry in kernel_cache("kind").iterdir()} == {"new", "recent"}
+    assert {entry.name for entry in kernel_cache("kind").iterdir()} == {new, recent, "src", "notes"}
+
+
+def test_the_real_names_of_kernels_count_as_entries(tmp_path, monkeypatch):
+    from triton.runtime.cache import _base32
+
+    (kernel := tmp_path / "cpu" / _base32("ab" * 32)).mkdir(parents=True)
+    library = build_library(FAKE_COMPILER, "")
+    monkeypatch.setattr(module, "MAX_BYTES", -1)
+    kernel_cache("cpu")
+    assert not kernel.exists() and not library.exists()
+
+
+def test_an_unknown_users_home_is_passed_over(caplog):
+    os.environ["CAKE_KERNEL_CACHE"] = "~no-such-user"
+    assert kernel_cache("cpu") is None
+    assert "no such home" in caplog.text
 
 
 def test_a_folder_that_cannot_be_made_is_passed_over(tmp_path, caplog):

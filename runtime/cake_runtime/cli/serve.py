@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 from typer import Argument, Option
 
 from cake_planner.errors import CakeError
 from cake_planner.schema.manifest import load_manifest
 from cake_planner.schema.master_status import API_PORT
-from cake_planner.schema.spec import ClusterSpec
+from cake_planner.schema.spec import ClusterSpec, PlacementSpec
 from cake_runtime.cli import options, parent
 from cake_runtime.cli.address import AddressOptions
 from cake_runtime.cli.flags import with_groups_of
@@ -48,6 +49,7 @@ def serve(
     settings: MasterOptions,
     sampling: SamplingOptions,
     exit_with_parent: Annotated[bool, Option("--exit-with-parent", hidden=True)] = False,
+    placement: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
     """Serve a model over an OpenAI-compatible API.
 
@@ -59,10 +61,12 @@ def serve(
     """
     if exit_with_parent:
         parent.exit_with_parent()
+        parent.exit_on_deadlock()
     api = address.applied_to(api)
     if model and not manifest:
         names = model, *(more_models or ())
-        masters = [MasterProcess(name, host, settings, sampling) for name in names]
+        spec = _decode_placement(placement) if placement else None
+        masters = [MasterProcess(name, host, settings, sampling, placement=spec) for name in names]
     elif manifest and not model:
         masters = [_master_from_spec(load_manifest(manifest).spec, host, settings, sampling)]
     else:
@@ -70,7 +74,7 @@ def serve(
     if idle_seconds is not None and not idle_seconds > 0:
         raise CakeError(f"--idle-seconds is {idle_seconds:g}; give more than 0, or leave it out")
     if more_models or idle_seconds:
-        serve_on_demand(masters, manifest, api, idle_seconds, wait_seconds)
+        serve_on_demand(masters, api, idle_seconds, wait_seconds)
     elif wait_seconds != WAIT_SECONDS:
         raise CakeError(
             "--wait-seconds is for models that are loaded on demand; name several models, add "
@@ -89,6 +93,13 @@ def master(model: options.Model, api: options.Api = f"0.0.0.0:{API_PORT}", **gro
     interface by default.
     """
     serve(model, api=api, **groups)
+
+
+def _decode_placement(text: str) -> PlacementSpec:
+    try:
+        return msgspec.json.decode(text, type=PlacementSpec)
+    except (msgspec.DecodeError, UnicodeError):
+        raise CakeError("--placement is internal; put the placement in a manifest") from None
 
 
 def _master_from_spec(

@@ -30,5 +30,6 @@ def test_master_takes_the_options_of_serve():
         "--filename",
         "-f",
         "--exit-with-parent",
+        "--placement",
         *on_demand,
     }

@@ -24,6 +24,9 @@ RETRY_SECONDS = 10.0
 _CRASH_LOOP_SECONDS = 60.0
 """After two crashes within this time, only a request starts the model again."""
 _POLL_SECONDS = 0.05
+_FROZEN_POLLS = 600
+"""A child that has not answered the gateway for 30 s is replaced. Counting polls, not seconds,
+spares one when it is the gateway that was suspended."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class _Managed:
     neighbours: int = 0
     """How many other models were loaded when its load began."""
     crashed_at: float = -math.inf
+    silent_polls: int = 0
 
 
 class LocalController:
@@ -65,6 +69,7 @@ class LocalController:
         table = None
         try:
             while True:
+                self._stop_frozen(gateway, time.monotonic())
                 # Nothing is awaited within a step, so no request can reach a model that it unloads.
                 if (wanted := self._step(gateway.status().models, time.monotonic())) != table:
                     gateway.registry.update(table := wanted)
@@ -75,6 +80,15 @@ class LocalController:
             await asyncio.gather(
                 *(m.task for m in self._managed.values() if m.task), return_exceptions=True
             )
+
+    def _stop_frozen(self, gateway: "Gateway", now: float) -> None:
+        for name, managed in self._managed.items():
+            routed = gateway.registry.models.get(name)
+            is_silent = routed and routed.backends and not routed.master_status
+            managed.silent_polls = managed.silent_polls + 1 if is_silent else 0
+            if managed.silent_polls == _FROZEN_POLLS:
+                _record_crash(managed, "it no longer answers", now)
+                self._stop(managed)
 
     def _step(self, statuses: Sequence[ModelStatus], now: float) -> RoutingTable:
         for managed in self._managed.values():
@@ -123,8 +137,7 @@ class LocalController:
         ended = task.result()
         neighbours = min(max(managed.neighbours, self._loaded_count()), state.max_neighbours)
         if phase == "ready":
-            log.warning("[%s] Crashed: %s", state.name, ended.cause)
-            state.preload, managed.crashed_at = now - managed.crashed_at > _CRASH_LOOP_SECONDS, now
+            _record_crash(managed, ended.cause, now)
         elif ended.out_of_memory and neighbours:
             log.warning("[%s] Out of memory; another model will be unloaded for it", state.name)
             state.max_neighbours = neighbours - 1
@@ -154,6 +167,11 @@ def _record_demand(state: ModelState, status: ModelStatus, now: float) -> None:
         state.used_at = now - status.idle_seconds
     is_queued = state.waiting and state.phase in ("unloaded", "loading")
     state.waiting_since = min(state.waiting_since, now) if is_queued else math.inf
+
+
+def _record_crash(managed: _Managed, cause: str, now: float) -> None:
+    log.warning("[%s] Crashed: %s", managed.state.name, cause)
+    managed.state.preload, managed.crashed_at = now - managed.crashed_at > _CRASH_LOOP_SECONDS, now
 
 
 def _record_progress(managed: _Managed, message: str) -> None:

@@ -6,7 +6,8 @@ import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+
+import msgspec
 
 from cake_planner.errors import CakeError
 from cake_planner.model.hub import read_model
@@ -32,7 +33,6 @@ _ONE_MODEL_FLAGS = "--served-name", "--revision"
 
 def serve_on_demand(
     masters: Sequence[MasterProcess],
-    manifest: Path | None,
     api: str,
     idle_seconds: float | None,
     wait_seconds: float,
@@ -46,7 +46,7 @@ def serve_on_demand(
     key = secrets.token_hex() if flags.api_key or key_file else None
     with listen(api, "--api") as listener:
         log.info("Starting on %s: %s", address_of(listener), ", ".join(map(_name_of, masters)))
-        models, unfit = _local_models(masters, manifest, key)
+        models, unfit = _local_models(masters, key)
         controller = LocalController(models, unfit, bool(key), idle_seconds or math.inf)
         from cake_runtime.gateway.app import GatewaySettings
 
@@ -89,7 +89,7 @@ def _name_of(master: MasterProcess) -> str:
 
 
 def _local_models(
-    masters: Sequence[MasterProcess], manifest: Path | None, key: str | None
+    masters: Sequence[MasterProcess], key: str | None
 ) -> tuple[list[LocalModel], dict[str, str]]:
     """Returns the models that this machine can load, and the cause for each of the others."""
     children = [_as_child(master, shares=len(masters) > 1) for master in masters]
@@ -101,7 +101,7 @@ def _local_models(
         except CakeError as error:
             unfit[_name_of(child)] = f"this machine cannot load it: {error}"
         else:
-            models.append(_local_model(child, footprint, manifest, key))
+            models.append(_local_model(child, footprint, key))
     for name, cause in unfit.items():
         if not models:
             raise CakeError(f"{name}: {cause}")
@@ -129,11 +129,14 @@ def _as_child(master: MasterProcess, shares: bool) -> tuple[MasterProcess, Servi
     return replace(master, host=host, settings=own), config
 
 
-def _local_model(
-    child: MasterProcess, footprint: Footprint, manifest: Path | None, key: str | None
-) -> LocalModel:
+def _local_model(child: MasterProcess, footprint: Footprint, key: str | None) -> LocalModel:
     name, load = _name_of(child), footprint.workload
-    source = [f"--filename={manifest}"] if manifest else ["--", child.model]
+    source = ["--", child.model]
+    if child.placement:  # A manifest is not read again: it may have changed, or have been a pipe.
+        local = PlacementSpec(
+            objective=child.placement.objective, min_stages=child.placement.min_stages
+        )
+        source.insert(0, f"--placement={msgspec.json.encode(local).decode()}")
     sized = replace(
         child.settings, context=load.context, kv_cache_tokens=load.kv_cache_tokens or None
     )

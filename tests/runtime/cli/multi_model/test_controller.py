@@ -17,7 +17,7 @@ class Host:
 
     def __init__(self, fleet):
         self.fleet, self.loaded, self.loads, self.failures = fleet, {}, [], []
-        self.cut_requests = 0
+        self.masters, self.cut_requests = {}, 0
 
     async def serve(self, names, room, unfit=None, **settings):
         models = [await self._model(name, room) for name in names]
@@ -27,10 +27,11 @@ class Host:
         await until(lambda: self.loaded)
 
     async def _model(self, name, room):
-        master = await self.fleet.master(0.002, name=name)
+        master = self.masters[name] = await self.fleet.master(0.002, name=name)
 
         async def run(_, listener):
             self.loads.append(name)
+            master.revive()
             if self.failures:
                 return self.failures.pop(0)
             self.loaded[name] = asyncio.Future()
@@ -112,6 +113,15 @@ async def test_a_failed_load_unloads_nothing_and_is_tried_again_later(host, monk
     await until(lambda: host.gateway.model("b").state == "asleep")
     await host.ask("b")
     assert host.loads == ["a", "b", "b"] and set(host.loaded) == {"a", "b"}
+
+
+async def test_a_model_that_stops_answering_is_replaced(host, monkeypatch):
+    await host.serve("ab", room=2)
+    await host.ask("a", "b")
+    monkeypatch.setattr(controller, "_FROZEN_POLLS", 40)
+    host.masters["a"].kill()  # Its task goes on, as that of a frozen process does.
+    await host.ask("a")
+    assert host.loads == ["a", "b", "a"]
 
 
 async def test_a_model_that_keeps_crashing_waits_for_a_request(host):

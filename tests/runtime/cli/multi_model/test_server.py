@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from cake_planner.errors import CakeError
 from cake_runtime.__main__ import _commands
+from cake_runtime.cli import parent
 from cake_runtime.cli.master import MasterProcess
 from cake_runtime.cli.multi_model import server
 from cake_runtime.cli.multi_model.child import Listener, run_child
@@ -112,14 +113,31 @@ def test_each_flag_reaches_the_children_or_the_gateway(started, models):
     assert started(*models, "--fill-memory")["child"].settings.fill_memory
 
 
-def test_a_manifest_can_be_unloaded_when_idle(started, models, tmp_path):
-    (manifest := tmp_path / "cluster.yaml").write_text(
+def test_a_manifest_can_be_unloaded_when_idle_and_is_read_only_once(started, models):
+    manifest = (
         "{apiVersion: cakecluster.io/v1alpha1, kind: CakeCluster, metadata: {name: m}, spec: {"
-        f"model: {{volume: {{hostPath: {{path: {models[0]}}}}}}}, placement: {{minStages: 2}}}}}}"
+        f"model: {{volume: {{hostPath: {{path: {models[0]}}}}}}}, context: 64, "
+        "placement: {minStages: 2, objective: throughput}}}"
     )
-    found = started("-f", str(manifest), "--idle-seconds=5", "--served-name=mine")
+    pipe, writer = os.pipe()
+    os.write(writer, manifest.encode())
+    os.close(writer)
+    found = started("-f", f"/dev/fd/{pipe}", "--idle-seconds=5", "--served-name=mine")
+    os.close(pipe)
+    assert found["child"].settings.context == 64
+    assert found["child"].placement.objective == "throughput"
     assert (found["name"], found["key"], found["child"].placement.min_stages) == ("mine", None, 2)
     assert found["child"].settings.fill_memory is None
+
+
+def test_a_child_ends_if_it_deadlocks(monkeypatch):
+    calls = []
+    monkeypatch.setattr(parent, "exit_with_parent", lambda: None)
+    monkeypatch.setattr(parent, "exit_on_deadlock", lambda: calls.append("guard"))
+    monkeypatch.setattr(MasterProcess, "serve", lambda *_: calls.append("serve"))
+    cake("serve", "a")
+    cake("serve", "a", "--exit-with-parent")
+    assert calls == ["serve", "guard", "serve"]
 
 
 async def test_a_child_tells_a_lack_of_memory_from_other_failures(models, capsys):
@@ -193,7 +211,7 @@ async def test_two_models_serve_through_a_crash_and_a_drain(models, tmp_path):
         begun = "".join([(await anext(reply)).choices[0].delta.content or "" for _ in range(3)])
         child.kill()
         assert begun + await text_of(reply) == expected
-        assert log.read_text().count(f"[{second}] Ready: ") == 2
+        await until(lambda: log.read_text().count(f"[{second}] Ready: ") == 2)
 
         assert "libtorch" not in Path(f"/proc/{front.pid}/maps").read_text()
         children, reply = front.children(recursive=True), await stream(second)

@@ -30,12 +30,6 @@ PATIENCE_SECONDS = 300
 _POLL_SECONDS = 0.05
 _CREDENTIALS = credentials(KEY)
 """Deriving them is slow, so the fork server does it once."""
-_GATEWAY = """
-from cake_runtime.__main__ import main
-from cake_runtime.gateway import affinity
-affinity.MAX_AFFINITY_BYTES = 1 << 20
-main()
-"""
 
 # A fork server that has already imported torch and transformers starts each process quickly.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -154,7 +148,7 @@ class GatewayProcess(_HttpProcess):
     status_type = GatewayStatus
 
     def start(self):
-        command = [sys.executable, "-c", _GATEWAY, "gateway", *self._arguments]
+        command = [sys.executable, "-m", "cake_runtime", "gateway", *self._arguments]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(command, stderr=log)
 

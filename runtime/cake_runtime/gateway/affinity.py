@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from cake_runtime.gateway import balancer
 from cake_runtime.gateway.peers import SharedCache
 
-MAX_AFFINITY_BYTES = 32 << 20
+MAX_AFFINITY_BYTES = 4 << 20
+"""About 8,000 prefixes, which is more than the KV caches behind a gateway hold."""
 _MAX_REPLICAS = 16
 """The most that one prefix lists, since replicas come and go."""
 

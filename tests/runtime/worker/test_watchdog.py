@@ -36,3 +36,11 @@ def test_a_step_that_is_stuck_has_hung(monkeypatch):
 def test_a_step_that_computes_may_take_its_time_but_not_on_a_gpu():
     assert not hangs(False, spin, 1.2)
     assert hangs(True, spin, 30)
+
+
+def test_its_thread_ends_with_it():
+    before, kept = set(threading.enumerate()), Watchdog(False, print)
+    (thread,) = set(threading.enumerate()) - before
+    del kept
+    thread.join(30)
+    assert not thread.is_alive()

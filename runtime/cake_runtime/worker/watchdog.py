@@ -5,7 +5,6 @@ The link's heartbeat cannot, because the event loop answers pings whatever the c
 
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,40 +17,40 @@ _STILL_SHARE = 0.02
 
 
 class Watchdog:
-    """Its thread ends when it is no longer referenced."""
+    """Its thread runs only while there are steps, so an idle or abandoned one costs nothing."""
 
     def __init__(self, on_gpu: bool, on_hang: Callable[[str], None]) -> None:
-        self._step: list[object] = [None]
-        dropped = threading.Event()
-        weakref.finalize(self, dropped.set)
-        arguments = self._step, dropped, on_gpu, on_hang, TICK_SECONDS
-        threading.Thread(target=_watch, args=arguments, daemon=True).start()
+        self._on_gpu = on_gpu
+        self._on_hang = on_hang
+        self._step: object = None
+        self._last_step: object = None
+        self._watching, self._lock = False, threading.Lock()
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._step[0] = object()
+        with self._lock:
+            self._step = self._last_step = object()
+            if not self._watching:
+                threading.Thread(target=self._watch, daemon=True).start()
+                self._watching = True
         try:
             yield
         finally:
-            self._step[0] = None
+            self._step = None
 
-
-def _watch(
-    current: list[object],
-    dropped: threading.Event,
-    on_gpu: bool,
-    on_hang: Callable[[str], None],
-    tick_seconds: float,
-) -> None:
-    # Counting ticks, not seconds, keeps a process that was suspended from looking hung.
-    ticks = still = 0
-    while still < STILL_TICKS and not (on_gpu and ticks >= GPU_TICKS):
-        step, used = current[0], time.process_time()
-        if dropped.wait(tick_seconds):
-            return
-        if step is None or step is not current[0]:
-            ticks = still = 0
-            continue
-        ticks += 1
-        still = still + 1 if time.process_time() - used < _STILL_SHARE * tick_seconds else 0
-    on_hang(f"a step has hung for {ticks * tick_seconds:g} s")
+    def _watch(self) -> None:
+        # Counting ticks, not seconds, keeps a process that was suspended from looking hung.
+        ticks = still = 0
+        while still < STILL_TICKS and not (self._on_gpu and ticks >= GPU_TICKS):
+            step, used = self._last_step, time.process_time()
+            time.sleep(TICK_SECONDS)
+            with self._lock:
+                if step is not self._last_step:
+                    ticks = still = 0
+                    continue
+                if self._step is None:
+                    self._watching = False
+                    return
+            ticks += 1
+            still = still + 1 if time.process_time() - used < _STILL_SHARE * TICK_SECONDS else 0
+        self._on_hang(f"a step has hung for {ticks * TICK_SECONDS:g} s")

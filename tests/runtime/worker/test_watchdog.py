@@ -38,9 +38,12 @@ def test_a_step_that_computes_may_take_its_time_but_not_on_a_gpu():
     assert hangs(True, spin, 30)
 
 
-def test_its_thread_ends_with_it():
-    before, kept = set(threading.enumerate()), Watchdog(False, print)
-    (thread,) = set(threading.enumerate()) - before
-    del kept
+def test_its_thread_ends_when_idle_and_returns_with_the_next_step():
+    before, hung = set(threading.enumerate()), threading.Event()
+    kept = Watchdog(True, lambda _: hung.set())
+    with kept.step():
+        (thread,) = set(threading.enumerate()) - before
     thread.join(30)
-    assert not thread.is_alive()
+    assert not (thread.is_alive() or hung.is_set())
+    with kept.step():
+        assert hung.wait(30)

@@ -10,7 +10,6 @@ import typer
 
 from cake_planner.errors import CakeError
 from cake_planner.version import print_version, version_option
-from cake_runtime.cli.standby import await_activation, standby_worker
 from cake_runtime.imports import allow_lean_imports, long_lived
 
 
@@ -25,6 +24,8 @@ def main() -> None:
         if sys.argv[1:] == ["--version"]:  # Importing the commands takes most of a second.
             print_version("cake")
         else:
+            from cake_runtime.cli.standby import await_activation, standby_worker
+
             with standby_worker(sys.argv[1:]):
                 with long_lived():
                     commands = _commands()

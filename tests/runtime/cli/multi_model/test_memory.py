@@ -70,7 +70,7 @@ def test_the_host_is_as_large_as_its_cgroup(monkeypatch):
 
 def test_another_process_asks_torch_about_the_devices(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(devices, "_has_gpu_driver", lambda: True)
+    monkeypatch.setattr("cake_runtime.cli.local_workers._has_gpu_driver", lambda: True)
     (device,) = devices.measure_machine("auto").devices
     assert (device.kind, device.backend) == ("cpu", "CPU")
     with pytest.raises(CakeError, match=r"^the device cuda was asked for, but there is no usable"):

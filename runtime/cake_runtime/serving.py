@@ -1,6 +1,7 @@
 """Process plumbing for the master and the workers: sockets, HTTP servers and graceful shutdown."""
 
 import asyncio
+import gc
 import logging
 import os
 import re
@@ -78,6 +79,13 @@ async def serving(
         await asyncio.wait([accepting])
         listener.close()
         await runner.cleanup()
+
+
+def tune_gc_for_streaming() -> None:
+    """Every token allocates short-lived objects. Without this, the frequent garbage collections
+    would each scan all that the process has imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 class Shutdown:

@@ -13,6 +13,8 @@ from cake_planner.errors import CakeError
 from cake_runtime.api.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
+SMALL_BODY_BYTES = 32 << 10
+"""A body of up to this size is quick to process, and never waits behind a larger one."""
 MAX_HELD_BYTES = 256 << 20
 """The total size of all the bodies that are being read or tokenized."""
 BODY_SECONDS = 60.0

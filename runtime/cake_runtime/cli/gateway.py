@@ -1,7 +1,6 @@
 """`cake gateway`: one endpoint for several masters."""
 
 import asyncio
-import gc
 import logging
 import os
 import socket
@@ -16,7 +15,7 @@ from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.cli import options
 from cake_runtime.cli.address import AddressOptions
 from cake_runtime.gateway.limits import MAX_WAITING, WAIT_SECONDS
-from cake_runtime.serving import Shutdown, address_of, listen, serving
+from cake_runtime.serving import Shutdown, address_of, listen, serving, tune_gc_for_streaming
 
 if TYPE_CHECKING:
     from cake_runtime.gateway.app import Gateway, GatewaySettings
@@ -127,8 +126,7 @@ async def run_gateway(
             control = tasks.create_task(controller(gateway))
             await asyncio.sleep(0)
             await gateway.registry.polled()
-            gc.freeze()
-            gc.set_threshold(20_000)  # Every token allocates short-lived objects.
+            tune_gc_for_streaming()
             url = f"http://{address_of(listener)}/v1"
             async with serving(gateway.app, listener):
                 names = ", ".join(gateway.registry.models) or "no model yet"

@@ -1,7 +1,6 @@
 """Assembles and runs a master process from the options of `cake serve`, `master` or `run`."""
 
 import asyncio
-import gc
 import logging
 import os
 import secrets
@@ -33,7 +32,7 @@ from cake_runtime.master.pipeline import Pipeline
 from cake_runtime.master.scheduler import Scheduler
 from cake_runtime.master.topology import Topology, TopologyFile
 from cake_runtime.master.weight_server import WeightServer
-from cake_runtime.serving import Shutdown, address_of, listen, serving
+from cake_runtime.serving import Shutdown, address_of, listen, serving, tune_gc_for_streaming
 
 if TYPE_CHECKING:
     from cake_telemetry.sdk import Telemetry
@@ -179,10 +178,7 @@ class MasterProcess:
             settings.strict,
             settings.cors_origin or (),
         )
-        # Every token allocates short-lived objects. Without these settings, the frequent garbage
-        # collections would each scan all the objects of transformers.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        tune_gc_for_streaming()
         url = f"http://{address_of(listener)}/v1"
         async with serving(app, listener), asyncio.TaskGroup() as tasks:
             # With remote workers, a failed load can still recover when they change.

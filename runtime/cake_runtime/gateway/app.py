@@ -122,7 +122,7 @@ class Gateway:
 
     async def _status(self, http: web.Request) -> web.Response:
         """With `?model=NAME` it answers as that model's master would, for the web page."""
-        status: GatewayStatus | MasterStatus = self.status()
+        status: GatewayStatus | MasterStatus
         if "model" in http.query:
             model = self.registry.candidates(http.query["model"])[0]
             own = model.status()
@@ -133,6 +133,8 @@ class Gateway:
                 model=model.name,
                 context=model.context or 0,
             )
+        else:
+            status = self.status()
         return web.json_response(body=msgspec.json.encode(status))
 
 

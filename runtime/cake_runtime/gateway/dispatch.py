@@ -1,11 +1,10 @@
 """Gets one request to a master: waits until one is ready, and tries again when it is lost."""
 
-import asyncio
 import logging
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import TypeVar
 
 import aiohttp
@@ -202,11 +201,8 @@ class Dispatch:
             waited = f" after {self._limits.seconds:g} s" if left <= 0 else ""
             cause = model.status().message or "its masters do not take the request"
             raise CakeError(f"{model.name} is not ready{waited}: {cause}", "NotReady")
-        with ExitStack() as stack, suppress(TimeoutError):
-            for backend in model.backends:
-                stack.enter_context(backend.awaited())
-            async with asyncio.timeout(min(left, _BUSY_SECONDS) if self._refused else left):
-                await model.changed.wait()
+        seconds = min(left, _BUSY_SECONDS) if self._refused else left
+        await model.changed.wait(model.backends, seconds)
 
     def _pick(self) -> Backend | None:
         if self._limits.closed:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 
 import aiohttp
 
@@ -28,8 +29,13 @@ class Signal:
         self._event.set()
         self._event.clear()
 
-    async def wait(self) -> None:
-        await self._event.wait()
+    async def wait(self, backends: Iterable[Backend], seconds: float) -> None:
+        """Returns after `seconds` at the latest. The backends are polled often meanwhile."""
+        with ExitStack() as stack, suppress(TimeoutError):
+            for backend in backends:
+                stack.enter_context(backend.awaited())
+            async with asyncio.timeout(seconds):
+                await self._event.wait()
 
 
 class Model:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, aclosing, asynccontextmanager, nullcontext, suppress
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar, cast
@@ -12,7 +12,7 @@ from typing import TypeVar, cast
 from aiohttp import web
 
 from cake_planner.errors import CakeError
-from cake_runtime.api.bodies import BodyReader, parse_object
+from cake_runtime.api.bodies import SMALL_BODY_BYTES, BodyReader, parse_object
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translate
 from cake_runtime.api.generation.leniency import Json
@@ -29,7 +29,6 @@ from cake_runtime.gateway.registry import Registry
 from cake_runtime.gateway.relay import Accepted, RelayedRequest
 from cake_runtime.gateway.telemetry import GatewayTelemetry, RequestTelemetry
 
-_SMALL_BODY_BYTES = 32 << 10
 _T = TypeVar("_T")
 
 Item = Accepted | ReplyUpdate | proxy.Head | bytes
@@ -86,7 +85,7 @@ class GatewayService:
 
     async def _compute(self, size: int, work: Callable[[], _T]) -> _T:
         """Work on a large request runs on a thread, so that it stalls no stream."""
-        if size <= _SMALL_BODY_BYTES:
+        if size <= SMALL_BODY_BYTES:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
@@ -145,11 +144,7 @@ class GatewayService:
                 raise CakeError("a master has not answered yet; check each --backend", "NotReady")
             self._undiscovered_waiters += 1
             try:
-                with ExitStack() as stack, suppress(TimeoutError):
-                    for backend in backends:
-                        stack.enter_context(backend.awaited())
-                    async with asyncio.timeout(min(left, POLL_SECONDS)):
-                        await self.registry.changed.wait()
+                await self.registry.changed.wait(backends, min(left, POLL_SECONDS))
             finally:
                 self._undiscovered_waiters -= 1
 

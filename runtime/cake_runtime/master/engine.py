@@ -5,10 +5,11 @@ import asyncio
 import sys
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from cake_planner.errors import CakeError
+from cake_runtime.activity import Activity
 from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.link.messages import SendStamp
 from cake_runtime.master.crash_tracker import BREAKS_TO_FAIL, CrashTracker
@@ -55,7 +56,8 @@ class Engine:
         self._coalescer = OutputCoalescer()
         self._first_stage: FirstStage | None = None
         """None while there is no route."""
-        self._uploading = self._arriving = self._next_batch = 0
+        self._uploads = Activity()
+        self._arriving = self._next_batch = 0
         self._out_of_order: dict[int, StepResult] = {}
         self._deadline: asyncio.TimerHandle | None = None
         self._awaited_masks: set[Request] = set()
@@ -65,16 +67,11 @@ class Engine:
         """The requests that were in flight when the route last ended, with their `sent`."""
 
     def busy(self) -> bool:
-        return bool(self._uploading or self._arriving or self._wakeups)
+        return bool(self._uploads.open or self._arriving or self._wakeups)
 
-    @contextmanager
-    def upload(self) -> Iterator[None]:
+    def upload(self) -> AbstractContextManager[None]:
         """Makes a drain wait for a request that is being received. It takes no queue space."""
-        self._uploading += 1
-        try:
-            yield
-        finally:
-            self._uploading -= 1
+        return self._uploads.request()
 
     @contextmanager
     def place_in_queue(self, count: int = 1) -> Iterator[None]:

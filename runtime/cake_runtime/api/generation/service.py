@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 
 from cake_planner.errors import CakeError
 from cake_runtime.activity import Activity
-from cake_runtime.api.bodies import BodyReader, parse_object
+from cake_runtime.api.bodies import SMALL_BODY_BYTES, BodyReader, parse_object
 from cake_runtime.api.errors import ApiError, ContextOverflow
 from cake_runtime.api.generation.adapter import ResponseWriter, Translate, Translation
 from cake_runtime.api.generation.chat_prompt import unused_settings
@@ -42,7 +42,6 @@ PAUSE_WAIT_SECONDS = 30.0
 MAX_COUNTED_TOKENS = 1 << 18
 """Clients count a prompt to learn whether it fits, so they may count past a shorter context."""
 _POLL_SECONDS = 0.05
-_SMALL_BODY_BYTES = 32 << 10
 _T = TypeVar("_T")
 
 Answer = Callable[[Json, list[str]], Json]
@@ -154,7 +153,7 @@ class GenerationService:
         return CakeError(f"the model is not ready: {self.pipeline.status().message}", "NotReady")
 
     async def _off_loop(self, body: bytearray, work: Callable[[Json], _T]) -> _T:
-        thread = self._small_bodies if len(body) <= _SMALL_BODY_BYTES else self._large_bodies
+        thread = self._small_bodies if len(body) <= SMALL_BODY_BYTES else self._large_bodies
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(thread, lambda: work(parse_object(body)))
 

@@ -41,7 +41,8 @@ class MessageWriter(ResponseWriter):
         events = list(self._block_events(self._splitter.push(update.parts)))
         if not self._started:
             self._started = True
-            message = self._message() | {"stop_reason": None, "stop_sequence": None}
+            message: Json = self._message() | {"stop_reason": None, "stop_sequence": None}
+            message["usage"]["output_tokens"] = 1  # How many more have come depends on timing.
             events.insert(0, {"type": "message_start", "message": message})
         return self._frames(events)
 

@@ -2,6 +2,10 @@ import anthropic
 import pytest
 
 from cake_runtime.api import sse
+from cake_runtime.api.anthropic.request import translate
+from cake_runtime.api.generation.adapter import Generation
+from cake_runtime.api.generation.updates import ReplyUpdate
+from cake_runtime.gateway.relay import RemoteReply
 from tests.runtime.api.agent_model import IGNORED, WEATHER, AgentModel, call
 
 TOOL = {"name": "weather", "input_schema": WEATHER}
@@ -173,3 +177,13 @@ async def test_the_model_is_listed(rig, model):
     async with anthropic.AsyncAnthropic(base_url=rig.url, api_key="none") as client:
         listed = [(m.id, m.display_name, m.type) async for m in client.models.list()]
     assert listed == [("tested", "tested", "model")]
+
+
+def test_a_streams_first_event_does_not_depend_on_how_many_tokens_came_together():
+    translation = translate({"messages": HI, "max_tokens": 9, "stream": True})
+
+    def first_event(tokens):
+        generation = Generation(translation.params, "m", [RemoteReply(0, 5, tokens)], id="same")
+        return translation.writer(generation).push(ReplyUpdate(0, [], []))
+
+    assert b"message_start" in first_event(1) == first_event(3)

@@ -10,7 +10,6 @@ from aiohttp import web
 from cake_planner.errors import CakeError
 from cake_runtime.api import page
 from cake_runtime.api.anthropic import routes as anthropic
-from cake_runtime.api.anthropic import writer as anthropic_writer
 from cake_runtime.api.auth import TOPOLOGY_PATH, auth_middleware
 from cake_runtime.api.cors import allow_origins
 from cake_runtime.api.errors import error_middleware
@@ -19,9 +18,9 @@ from cake_runtime.api.generation.service import GenerationService
 from cake_runtime.api.keep_alive import limit_keep_alive
 from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.api.ollama import routes as ollama
-from cake_runtime.api.ollama import writer as ollama_writer
 from cake_runtime.api.openai import routes as openai
 from cake_runtime.api.openai import tokenize
+from cake_runtime.api.protocols import ERROR_BODIES, GENERATING
 from cake_runtime.api.relay import messages as relay_messages
 from cake_runtime.api.relay import routes as relay
 from cake_runtime.api.responses import routes as responses
@@ -35,9 +34,6 @@ from cake_telemetry.sdk import Telemetry
 from cake_telemetry.settings import TelemetrySettings
 
 _PROTOCOLS = (openai, responses, anthropic, ollama, tokenize, relay)
-_ERROR_BODIES = (
-    anthropic_writer.ERROR_BODIES | ollama_writer.ERROR_BODIES | relay_messages.ERROR_BODIES
-)
 
 
 def api_app(
@@ -75,12 +71,13 @@ def api_app(
     async def topology(_: web.Request) -> web.Response:
         return web.json_response(describe_topology(pipeline.status(), pipeline.serving_config))
 
-    errors = error_middleware(_ERROR_BODIES)
+    errors = error_middleware(ERROR_BODIES | relay_messages.ERROR_BODIES)
     app = web.Application(middlewares=[errors, auth_middleware(key, ui_auth, key_file)])
     limit_keep_alive(app, lambda: pipeline.draining)
     allow_origins(app, cors_origins)
     app.add_routes(
         [
+            *(web.post(path, service.generating(*how)) for path, how in GENERATING.items()),
             *(route for protocol in _PROTOCOLS for route in protocol.routes(service)),
             web.get(TOPOLOGY_PATH, topology),
             web.get("/health", health),

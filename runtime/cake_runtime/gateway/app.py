@@ -17,14 +17,13 @@ from cake_planner.schema.gateway_status import GatewayStatus
 from cake_planner.schema.master_status import MasterStatus
 from cake_runtime.activity import Activity
 from cake_runtime.api import page
-from cake_runtime.api.anthropic import writer as anthropic
 from cake_runtime.api.auth import auth_middleware
 from cake_runtime.api.bodies import BodyReader
 from cake_runtime.api.cors import allow_origins
 from cake_runtime.api.errors import error_middleware
 from cake_runtime.api.keep_alive import limit_keep_alive
 from cake_runtime.api.key_file import ApiKeyFile
-from cake_runtime.api.ollama import writer as ollama
+from cake_runtime.api.protocols import ERROR_BODIES
 from cake_runtime.gateway import model_routes, protocol_routes
 from cake_runtime.gateway.access import Access
 from cake_runtime.gateway.affinity import MAX_AFFINITY_BYTES
@@ -70,7 +69,7 @@ class Gateway:
         service = GatewayService(
             registry, access, self.cache, self.affinity, bodies, self._limits, metrics
         )
-        errors = error_middleware(anthropic.ERROR_BODIES | ollama.ERROR_BODIES)
+        errors = error_middleware(ERROR_BODIES)
         auth = auth_middleware(settings.api_key, settings.ui_auth, settings.key_file, peer_routes)
         self.app = app = web.Application(middlewares=[errors, auth, self._count])
         limit_keep_alive(app, lambda: self.draining)

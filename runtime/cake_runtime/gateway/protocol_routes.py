@@ -8,25 +8,15 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from cake_runtime.api.anthropic import request as anthropic
 from cake_runtime.api.bodies import MAX_BODY_BYTES
 from cake_runtime.api.generation.adapter import Translate
-from cake_runtime.api.ollama import request as ollama
-from cake_runtime.api.openai import request as openai
+from cake_runtime.api.protocols import GENERATING
 from cake_runtime.api.responses import request as responses
-from cake_runtime.api.responses.store import key_of
+from cake_runtime.api.responses.store import ResponseStore, key_of
 from cake_runtime.gateway import proxy
 from cake_runtime.gateway.service import Call, GatewayService
-from cake_runtime.gateway.stored_responses import ScopedResponses
+from cake_runtime.gateway.stored_responses import ScopedCache
 
-_GENERATING: dict[str, Translate] = {
-    "/v1/chat/completions": openai.translate_chat,
-    "/api/v1/chat/completions": openai.translate_chat,
-    "/v1/completions": openai.translate_completion,
-    "/v1/messages": anthropic.translate,
-    "/api/chat": ollama.translate_chat,
-    "/api/generate": ollama.translate_generate,
-}
 _FORWARDED = ("/v1/messages/count_tokens", "/tokenize", "/detokenize", "/api/embed")
 
 
@@ -47,12 +37,12 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
             return await send_forwarded(call, bytes(call.body))
 
     @asynccontextmanager
-    async def store_for(call: Call) -> AsyncIterator[ScopedResponses]:
-        store = ScopedResponses(service.cache, service.access.scope(call.http), call.grant.scope)
-        call.stored_bytes = await store.fetch(responses.stored_keys(call.given))
+    async def store_for(call: Call) -> AsyncIterator[ResponseStore]:
+        cache = ScopedCache(service.cache, service.access.scope(call.http), call.grant.scope)
+        call.stored_bytes = await cache.fetch(responses.stored_keys(call.given))
         # The translation refuses more than a body's worth.
         with service.bodies.holding(min(call.stored_bytes, MAX_BODY_BYTES)):
-            yield store
+            yield ResponseStore(cache)
 
     async def create_response(http: web.Request) -> web.StreamResponse:
         async with service.call(http) as call, store_for(call) as store:
@@ -68,15 +58,15 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
 
     async def stored(http: web.Request) -> web.Response:
         response_id = http.match_info["id"]
-        store = ScopedResponses(service.cache, service.access.scope(http))
-        await store.fetch([key_of("response", response_id)])
+        store = ResponseStore(cache := ScopedCache(service.cache, service.access.scope(http)))
+        await cache.fetch([key_of("response", response_id)])
         if http.method != "DELETE":
             return web.json_response(body=store.response(response_id))
-        await store.delete_everywhere(response_id)
+        await cache.remove(store.keys_of(response_id))
         return web.json_response({"id": response_id, "object": "response", "deleted": True})
 
     return [
-        *(web.post(path, generating(translate)) for path, translate in _GENERATING.items()),
+        *(web.post(path, generating(translate)) for path, (translate, _) in GENERATING.items()),
         *(web.post(path, forward) for path in _FORWARDED),
         web.post("/v1/responses", create_response),
         web.post("/v1/responses/input_tokens", count_tokens),

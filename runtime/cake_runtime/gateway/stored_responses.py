@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from cake_runtime.api.responses.store import ResponseStore
 from cake_runtime.gateway.peers import SharedCache
 
 _MAX_KEY_CHARACTERS = 128
 """Longer than the key of any id that a gateway makes."""
 
 
-class ScopedResponses(ResponseStore):
+class ScopedCache:
     """A response of a model with its own API key is kept for the clients that send the same key."""
 
     def __init__(self, cache: SharedCache, client_scope: str, model_scope: str = "") -> None:
@@ -18,18 +17,18 @@ class ScopedResponses(ResponseStore):
 
     async def fetch(self, keys: Sequence[str]) -> int:
         """Asks the peers for those that are not here. Returns the size of all that were found."""
-        missing = (key for key in keys if len(key) <= _MAX_KEY_CHARACTERS and not self._read(key))
+        missing = (key for key in keys if len(key) <= _MAX_KEY_CHARACTERS and not self.read(key))
         await self._shared.fetch(self._scoped(missing))
-        return sum(len(self._read(key) or b"") for key in keys)
+        return sum(len(self.read(key) or b"") for key in keys)
 
-    async def delete_everywhere(self, response_id: str) -> None:
-        await self._shared.remove_everywhere(self._scoped(self._keys_of(response_id)))
+    async def remove(self, keys: Iterable[str]) -> None:
+        await self._shared.remove_everywhere(self._scoped(keys))
+
+    def read(self, key: str) -> bytes | None:
+        return next(filter(None, map(self._shared.read, self._scoped([key]))), None)
+
+    def write(self, entries: Mapping[str, bytes]) -> None:
+        self._shared.share({f"{self._scope}/{key}": data for key, data in entries.items()})
 
     def _scoped(self, keys: Iterable[str]) -> list[str]:
         return [f"{scope}/{key}" for key in keys for scope in self._readable]
-
-    def _read(self, key: str) -> bytes | None:
-        return next(filter(None, map(self._shared.read, self._scoped([key]))), None)
-
-    def _write(self, entries: Mapping[str, bytes]) -> None:
-        self._shared.share({f"{self._scope}/{key}": data for key, data in entries.items()})

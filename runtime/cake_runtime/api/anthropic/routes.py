@@ -1,4 +1,4 @@
-"""The routes of Anthropic's Messages API."""
+"""The route of Anthropic's Messages API that counts tokens."""
 
 from aiohttp import web
 
@@ -11,7 +11,4 @@ def routes(service: GenerationService) -> list[web.RouteDef]:
     def count_tokens(given: Json, ignored: list[str]) -> Json:
         return {"input_tokens": len(service.prompt_tokens(translate(given), ignored))}
 
-    return [
-        web.post("/v1/messages", service.generating(translate)),
-        web.post("/v1/messages/count_tokens", service.answering(count_tokens)),
-    ]
+    return [web.post("/v1/messages/count_tokens", service.answering(count_tokens))]

@@ -1,4 +1,4 @@
-"""The routes of Ollama's API, and its descriptions of the model."""
+"""The routes of Ollama's API that describe the model."""
 
 import hashlib
 from datetime import UTC, datetime
@@ -11,7 +11,6 @@ from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.service import GenerationService
 from cake_runtime.api.json_stream import send_json
-from cake_runtime.api.ollama.request import translate_chat, translate_generate
 from cake_runtime.api.ollama.writer import API_VERSION
 
 _INFILL_MARK = "{# .Suffix #}"
@@ -29,8 +28,6 @@ def routes(service: GenerationService) -> list[web.RouteDef]:
         raise ApiError("this model writes text, and makes no embeddings; use /api/chat")
 
     return [
-        web.post("/api/chat", service.generating(translate_chat)),
-        web.post("/api/generate", service.generating(translate_generate, "text_completion")),
         web.post("/api/show", service.answering(lambda given, ignored: _shown(service))),
         web.post("/api/embed", embed),
         web.get("/api/tags", tags),

@@ -1,11 +1,10 @@
-"""The routes of OpenAI's chat and text completions, and its list of models."""
+"""OpenAI's list of models."""
 
 from aiohttp import web
 
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.service import GenerationService
 from cake_runtime.api.openai.models import model_card, model_list
-from cake_runtime.api.openai.request import translate_chat, translate_completion
 
 
 def routes(service: GenerationService) -> list[web.RouteDef]:
@@ -19,11 +18,7 @@ def routes(service: GenerationService) -> list[web.RouteDef]:
     async def one_model(http: web.Request) -> web.Response:
         return web.json_response(described(http))  # As in a chat request, any name is accepted.
 
-    chat = service.generating(translate_chat)
     return [
-        web.post("/v1/chat/completions", chat),
-        web.post("/api/v1/chat/completions", chat),
-        web.post("/v1/completions", service.generating(translate_completion, "text_completion")),
         web.get("/v1/models", models),
         web.get("/v1/models/{model:.+}", one_model),
     ]

@@ -4,6 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
+from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.service import GenerationService
 from cake_runtime.api.responses.request import translate
@@ -11,7 +12,7 @@ from cake_runtime.api.responses.store import ResponseStore
 
 
 def routes(service: GenerationService) -> list[web.RouteDef]:
-    store = ResponseStore()
+    store = ResponseStore(cache := ByteCache())
 
     def count_tokens(given: Json, ignored: list[str]) -> Json:
         tokens = service.prompt_tokens(translate(store, given), ignored)
@@ -21,7 +22,7 @@ def routes(service: GenerationService) -> list[web.RouteDef]:
         return web.json_response(body=store.response(http.match_info["id"]))
 
     async def delete(http: web.Request) -> web.Response:
-        store.delete(response_id := http.match_info["id"])
+        cache.remove(store.keys_of(response_id := http.match_info["id"]))
         return web.json_response({"id": response_id, "object": "response", "deleted": True})
 
     return [

@@ -1,11 +1,10 @@
 """Keeps recent responses in memory, for `previous_response_id` and `item_reference`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json
 
@@ -14,9 +13,15 @@ def key_of(kind: str, stored_id: str) -> str:
     return f"{kind}/{stored_id}"
 
 
+class Cache(Protocol):
+    def read(self, key: str) -> bytes | None: ...
+
+    def write(self, entries: Mapping[str, bytes]) -> None: ...
+
+
 class ResponseStore:
-    def __init__(self) -> None:
-        self._cache = ByteCache()
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
 
     def put(self, response: Json, inputs: Sequence[Any]) -> None:
         """Each response has its own copy of the whole conversation, so it outlives earlier ones."""
@@ -25,7 +30,7 @@ class ResponseStore:
             key_of("conversation", response["id"]): [*inputs, *response["output"]],
             key_of("response", response["id"]): response,
         }
-        self._write({key: msgspec.json.encode(value) for key, value in values.items()})
+        self._cache.write({key: msgspec.json.encode(value) for key, value in values.items()})
 
     def response(self, response_id: str) -> bytes:
         return self._get("response", response_id, "response_id", 404)
@@ -37,24 +42,15 @@ class ResponseStore:
     def item(self, item_id: str) -> bytes:
         return self._get("item", item_id, "input", 400)
 
-    def delete(self, response_id: str) -> None:
-        self._cache.remove(self._keys_of(response_id))
-
-    def _keys_of(self, response_id: str) -> list[str]:
+    def keys_of(self, response_id: str) -> list[str]:
         output = msgspec.json.decode(self.response(response_id))["output"]
         keys = [key_of("response", response_id), key_of("conversation", response_id)]
         return [*keys, *(key_of("item", item["id"]) for item in output)]
 
     def _get(self, kind: str, stored_id: str, param: str, status: int) -> bytes:
-        if data := self._read(key_of(kind, stored_id)):
+        if data := self._cache.read(key_of(kind, stored_id)):
             return data
         raise _missing("item" if kind == "item" else "response", param, status)
-
-    def _read(self, key: str) -> bytes | None:
-        return self._cache.read(key)
-
-    def _write(self, entries: Mapping[str, bytes]) -> None:
-        self._cache.write(entries)
 
 
 def _missing(kind: str, param: str, status: int) -> ApiError:

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cake_runtime.api.anthropic import request as anthropic
+from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.request import CommonParameters
 from cake_runtime.api.ollama import request as ollama
@@ -19,7 +20,7 @@ from tests.runtime.api.bodies_by_route import BODIES, places
 TRANSLATORS = {
     "/v1/chat/completions": openai.translate_chat,
     "/v1/completions": openai.translate_completion,
-    "/v1/responses": partial(responses.translate, ResponseStore()),
+    "/v1/responses": partial(responses.translate, ResponseStore(ByteCache())),
     "/v1/messages": anthropic.translate,
     "/api/chat": ollama.translate_chat,
     "/api/generate": ollama.translate_generate,

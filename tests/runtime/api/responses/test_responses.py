@@ -7,6 +7,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from cake_runtime.api import byte_cache, sse
+from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.generation.adapter import Generation
 from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.api.responses import store
@@ -143,7 +144,7 @@ def test_an_allowed_namespace_is_expanded_once_and_hosted_tools_allow_no_call():
     def choice(*tools):
         offered = [sky | {"tools": [TOOL, TOOL | {"name": "wind"}]}, TOOL | {"name": "tide"}]
         body = {"input": "Hi", "tools": offered, "tool_choice": allowed("auto", *tools)}
-        return translate(store.ResponseStore(), body).params.tool_choice
+        return translate(store.ResponseStore(ByteCache()), body).params.tool_choice
 
     sky = {"type": "namespace", "name": "sky"}
     names = [tool.function.name for tool in choice(*[sky] * 2000).allowed_tools.tools]
@@ -167,7 +168,7 @@ async def test_items_may_list_a_hosted_tools_functions_and_add_a_tool_again(rig,
 )
 def test_logprobs_are_those_of_the_text_however_its_tokens_arrive(before, text, per_update):
     pieces, parser = before + text, OutputParser(OutputGrammar(THINK))
-    translation = translate(store.ResponseStore(), {"input": "Hi", "stream": True})
+    translation = translate(store.ResponseStore(ByteCache()), {"input": "Hi", "stream": True})
     writer = translation.writer(
         Generation(translation.params, "m", [], lambda token: pieces[token].encode())
     )

@@ -1,0 +1,20 @@
+"""What a master and a gateway both need of each client protocol."""
+
+from cake_runtime.api.anthropic import request as anthropic
+from cake_runtime.api.anthropic import writer as anthropic_writer
+from cake_runtime.api.generation.adapter import Translate
+from cake_runtime.api.ollama import request as ollama
+from cake_runtime.api.ollama import writer as ollama_writer
+from cake_runtime.api.openai import request as openai
+
+GENERATING: dict[str, tuple[Translate, str]] = {
+    "/v1/chat/completions": (openai.translate_chat, "chat"),
+    "/api/v1/chat/completions": (openai.translate_chat, "chat"),
+    "/v1/completions": (openai.translate_completion, "text_completion"),
+    "/v1/messages": (anthropic.translate, "chat"),
+    "/api/chat": (ollama.translate_chat, "chat"),
+    "/api/generate": (ollama.translate_generate, "text_completion"),
+}
+"""By path: how a body is translated, and the name of the operation in telemetry. The Responses API
+is apart, because it needs a store."""
+ERROR_BODIES = anthropic_writer.ERROR_BODIES | ollama_writer.ERROR_BODIES

@@ -103,6 +103,8 @@ class StepResult:
     error: str | None = None
     prompt_logprobs: dict[int, PromptScores] = field(default_factory=dict)
     """By index into the batch's chunks, for those with `scoring`."""
+    seconds: Sequence[float] = field(default=(), compare=False)
+    """How long each stage took. It is empty if a worker is too old to say."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,5 +28,5 @@ def test_a_released_frame_is_read_whole_and_written_back_alike(tag):
     assert contains(msgspec.msgpack.decode(again), msgspec.msgpack.decode(frame))
 
 
-def test_the_tags_are_those_of_the_release():
-    assert {kind.__struct_config__.tag for kind in get_args(Message)} == set(FRAMES)
+def test_the_tags_of_the_release_remain():
+    assert {kind.__struct_config__.tag for kind in get_args(Message)} >= set(FRAMES)

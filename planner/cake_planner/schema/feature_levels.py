@@ -20,6 +20,9 @@ class FeatureLevel(IntEnum):
     GATEWAY = 4
     """`cake gateway` exists. The master resumes replies, and reports its idle time. Workers take
     `CAKE_KERNEL_CACHE`."""
+    SPECULATION = 5
+    """`--draft` and `--tensor-parallel` exist. Workers drop cancelled batches, time their steps,
+    and take a step as what has changed."""
 
 
 FEATURE_LEVEL = int(max(FeatureLevel))

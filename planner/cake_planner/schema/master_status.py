@@ -43,6 +43,8 @@ class WorkerStatus(msgspec.Struct, rename="camel", kw_only=True):
     """Copied from the topology. Planning does not use it."""
     lost_paths: dict[str, str] = {}
     """Each fast path that the model supports but the device cannot use, with the cause."""
+    link_seconds: float = 0.0
+    """Half the shortest round trip from the master to this worker, or 0 before one is measured."""
 
 
 class Bottleneck(msgspec.Struct, frozen=True):
@@ -88,6 +90,8 @@ class MasterStatus(msgspec.Struct, rename="camel", kw_only=True):
     """Whether the API needs a key."""
     fingerprint: dict[str, str] = {}
     """What must be equal for another master to go on with this one's replies."""
+    draft: "MasterStatus | None" = None
+    """The draft model, whose state does not affect the master's."""
 
 
 def topology_digest(text: str) -> str:

@@ -16,7 +16,7 @@ from cake_planner.schema.documents import parse_documents
 MAX_TOPOLOGY_CHARACTERS = 1 << 20
 PREFIXES = ("model.layers", "model.language_model.layers", "language_model.model.layers")
 """The layer prefixes that checkpoints use. Any of them is accepted for any model."""
-_OPTIONAL = ("description", "vram_bytes", "tflops", "backend", "hostname", "os")
+_OPTIONAL = ("description", "vram_bytes", "tflops", "backend", "hostname", "os", "draft")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class WorkerEntry:
     """Whether the master started this worker itself. A topology file cannot set this."""
     beside_master: bool = False
     """Whether discovery found the worker on the master's host, perhaps on a container bridge."""
+    draft: bool = False
+    """Whether the draft model runs on this worker's first device."""
 
 
 class FittedTopology(NamedTuple):
@@ -54,6 +56,7 @@ class _RawEntry(msgspec.Struct):
     backend: Any = None
     hostname: Any = None
     os: Any = None
+    draft: bool | None = None
 
 
 def parse_topology(text: str, warn: Callable[[str], None] = lambda _: None) -> list[WorkerEntry]:
@@ -165,6 +168,7 @@ def _worker(name: str, value: object) -> WorkerEntry:
         backend=str(entry.backend or ""),
         hostname=str(entry.hostname or ""),
         os=str(entry.os or ""),
+        draft=bool(entry.draft),
     )
 
 

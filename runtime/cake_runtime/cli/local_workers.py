@@ -149,7 +149,9 @@ class LocalWorkers:
             worker.stop(max(deadline - time.monotonic(), 0))
 
 
-def local_devices(device: str, stages: int | None, min_stages: int) -> list[str]:
+def local_devices(
+    device: str, stages: int | None, min_stages: int, tensor_parallel: int = 1
+) -> list[str]:
     """One device per stage.
 
     Without `stages`, every GPU is listed for the planner to choose from.

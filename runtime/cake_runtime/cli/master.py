@@ -86,6 +86,7 @@ class MasterProcess:
         # Other users of this machine can reach loopback, so even local workers get a key.
         key = secrets.token_hex() if self._local_only else self.host.cluster_key
         source = [f"--model={self.model}", f"--revision={checkpoint.revision}"]
+        source.append(f"--tensor-parallel={self.host.tensor_parallel}")
         with closing(LocalWorkers(source, key)) as local:
             topology = self._topology(serving_config, local)
             asyncio.run(
@@ -133,7 +134,8 @@ class MasterProcess:
             return DiscoveredTopology(
                 own_stage(), host.cluster_key, settings.discovery_timeout, settings.min_workers
             )
-        devices = local_devices(host.chosen_device, settings.stages, serving_config.min_stages)
+        stages = settings.stages, serving_config.min_stages, host.tensor_parallel
+        devices = local_devices(host.chosen_device, *stages)
         return Topology([local.entry(f"stage-{n}", device) for n, device in enumerate(devices)])
 
     async def _run(

@@ -166,6 +166,15 @@ class HostOptions:
     cpu: Annotated[bool, _model(CPU_HELP, "--cpu")] = False
     dtype: Dtype = None
     drain_seconds: DrainSeconds = DRAIN_SECONDS
+    tensor_parallel: Annotated[
+        int,
+        _model(
+            "Make each stage of this many equal GPUs, which compute every layer together.",
+            min=1,
+            max=64,
+            metavar="N",
+        ),
+    ] = 1
 
     @property
     def chosen_device(self) -> str:
@@ -265,6 +274,20 @@ class MasterOptions:
         bool, _serving("Refuse a request with a parameter that would be ignored.", "--strict")
     ] = False
     cors_origin: CorsOrigins = None
+    draft: Annotated[
+        str | None,
+        _model(
+            "A small model with the same vocabulary, which proposes tokens. It does not change "
+            "the output.",
+            metavar="MODEL",
+        ),
+    ] = None
+    draft_revision: Annotated[
+        str | None, _model("The draft model's branch, tag or commit on the Hub. [default: main]")
+    ] = None
+    pipelined_speculation: Annotated[
+        bool, _serving("Send further draft tokens to idle stages before the last are verified.")
+    ] = True
 
     def serving_config(
         self, checkpoint: Checkpoint, dtype: str | None, objective: str | None, min_stages: int

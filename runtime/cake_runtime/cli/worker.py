@@ -117,13 +117,12 @@ def worker(
 
     log.info("Starting: %s", name)
     import_model_code()
-    from cake_runtime.worker.device import worker_devices
     from cake_runtime.worker.link_server import WorkerServer
-    from cake_runtime.worker.runner import ModelRunner
+    from cake_runtime.worker.stage_devices import open_runner, stage_devices
 
     with long_lived():  # This imports the model's family.
-        names = worker_devices(host.chosen_device)
-        first, *more = (ModelRunner(model, host.revision, each, checkpoint) for each in names)
+        stages = stage_devices(host.chosen_device, host.tensor_parallel)
+        first, *more = (open_runner(model, host.revision, ranks, checkpoint) for ranks in stages)
     if model and not checkpoint and first.shape and not first.shape.revision:
         record_whole(model)
     devices = [runner.describe() for runner in (first, *more)]

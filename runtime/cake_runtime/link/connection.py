@@ -24,6 +24,8 @@ from cake_runtime.link.transit import TransitTimer
 
 MASTER_PATH = "/link/v1/master"
 PEER_PATH = "/link/v1/peer"
+DRAFT_PREFIX = "/draft"
+"""Under this prefix of its paths, a worker acts as a second worker, for the draft model."""
 UNUSED_PARAMETER = "unused"
 """In this query parameter of `PEER_PATH`, a master tells a worker why it does not use it.
 
@@ -58,6 +60,11 @@ class Link:
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._transit = TransitTimer()
         self._ack_due = False
+
+    @property
+    def delay_seconds(self) -> float:
+        """Half the shortest round trip so far, or 0 before the first."""
+        return self._transit.ack_delay
 
     def busy_seconds(self) -> float:
         """The total time for which batches from this end have been in transit."""

@@ -25,9 +25,11 @@ MASTER = "(master)"
 PIECE_BYTES = 1 << 20
 PIECE_WINDOW = 2
 """How many `RangeData` messages of one stream may be unacknowledged."""
+MAX_CANCELLED = 256
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 _Line = Annotated[str, msgspec.Meta(max_length=1000)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
@@ -58,6 +60,9 @@ class DeviceReport(msgspec.Struct, frozen=True):
     """The worker is an MPS client, so `available_bytes` is its own share and not the whole GPU."""
     host_bytes: _Size = 0
     """The memory of a GPU's host that offloaded experts may take, for all its GPUs together."""
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
+    """How many equal devices compute each layer together. The sizes are those of the one with the
+    least free memory, and the id is the first one's."""
 
 
 class WorkerReport(_Message, tag="Report", frozen=True):
@@ -208,9 +213,11 @@ class Activations(msgspec.Struct, frozen=True):
     dtype: Literal["float32", "float16", "bfloat16"]
     shape: tuple[_Size, _Size]
     data: bytearray
+    handle: bytes = b""
+    """In place of `data`, between the processes of one worker: where the tensor is on its GPU."""
 
     def __post_init__(self) -> None:
-        if len(self.data) != math.prod(self.shape) * DTYPE_BYTES[self.dtype]:
+        if len(self.data) != math.prod(self.shape) * DTYPE_BYTES[self.dtype] * (not self.handle):
             raise ValueError(f"{len(self.data)} bytes are not {self.shape} of {self.dtype}")
 
 
@@ -222,6 +229,15 @@ class Forward(_Message, tag="Forward", frozen=True):
     chunks: list[Chunk]
     hidden: Activations | None = None
     stamp: SendStamp | None = None
+    seconds: list[_Seconds] = []
+    """How long each earlier stage took."""
+
+
+class Cancel(_Message, tag="Cancel", frozen=True):
+    """The master no longer wants these batches. A stage drops those that it has not begun."""
+
+    epoch: Epoch
+    batches: Annotated[list[int], msgspec.Meta(max_length=MAX_CANCELLED)]
 
 
 class Sampled(_Message, tag="Sampled", frozen=True):
@@ -233,11 +249,14 @@ class Sampled(_Message, tag="Sampled", frozen=True):
     stamp: SendStamp | None = None
     prompt_scores: dict[int, PromptScores] | None = None
     """The answers to `Chunk.scoring`, by chunk."""
+    seconds: list[_Seconds] = []
 
     @classmethod
-    def of(cls, batch: Forward, result: StepResult, stamp: SendStamp | None) -> "Sampled":
+    def of(
+        cls, batch: Forward, result: StepResult, stamp: SendStamp | None, seconds: list[float]
+    ) -> "Sampled":
         scores, prompt_scores = result.logprobs or None, result.prompt_logprobs or None
-        return cls(batch.epoch, batch.batch, result.tokens, scores, stamp, prompt_scores)
+        return cls(batch.epoch, batch.batch, result.tokens, scores, stamp, prompt_scores, seconds)
 
 
 class BatchFailed(_Message, tag="BatchFailed", frozen=True):
@@ -257,13 +276,15 @@ class WorkerFailure(_Message, tag="Failed", frozen=True):
     """If set, only the prefetch for this epoch has failed, and the worker goes on serving."""
 
 
+BatchMessage = Forward | Cancel
+"""What a `StageExecutor` takes."""
 _Route = (
     WorkerReport
     | Assignment
     | LoadProgress
     | Loaded
     | Utilization
-    | Forward
+    | BatchMessage
     | Sampled
     | BatchFailed
     | WorkerFailure

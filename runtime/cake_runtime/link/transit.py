@@ -38,7 +38,7 @@ class TransitTimer:
     def confirmed(self, now: float) -> None:
         sent, small = self.awaited.popleft()
         self._best_round_trip = min(self._best_round_trip, now - sent)
-        arrived = now - self._ack_delay
+        arrived = now - self.ack_delay
         self._count(sent, arrived)
         if small:
             self._small_frame_seconds = arrived - sent
@@ -47,10 +47,10 @@ class TransitTimer:
         """The total time for which at least one frame has been in transit."""
         if not self.awaited:
             return self._seconds
-        return self._seconds + self._uncounted(self.awaited[0][0], now - self._ack_delay)
+        return self._seconds + self._uncounted(self.awaited[0][0], now - self.ack_delay)
 
     @property
-    def _ack_delay(self) -> float:
+    def ack_delay(self) -> float:
         return self._best_round_trip / 2 if self._best_round_trip < math.inf else 0.0
 
     def _uncounted(self, start: float, end: float) -> float:

@@ -56,6 +56,8 @@ class ServingConfig:
     """The user named no context, so that of `workload` is only the shortest."""
     fills_memory: bool = False
     """Whether the KV cache takes all the memory that is left on a GPU of its own."""
+    draft_bytes: int = 0
+    """The draft model's memory, which is set aside on the device of the worker that has `draft`."""
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class BatchLimits:
     window: int = 0
     window_blocks: int = 0
     """The size of the windowed layers' own block pool, or 0 if they have none."""
+    cancels: bool = False
+    """Whether every stage drops a cancelled batch, and reports how long a batch took."""
 
     def token_cost(self, position: int) -> int:
         """How many tokens of the budget one token at this position of a prompt counts as."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
+from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.master_status import Bottleneck, WorkerStatus
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.batch import StepResult
@@ -202,11 +203,13 @@ class Route:
         self._log_idle(self._idle)
         stages = [self._members[name] for name in layout.hops]
         one_stage = len(self._entries) == 1 and stages[0].report.async_scheduling
-        limits = replace(layout.limits, async_scheduling=one_stage)
+        is_current = all(stage.report.feature_level >= FeatureLevel.SPECULATION for stage in stages)
+        limits = replace(layout.limits, async_scheduling=one_stage, cancels=is_current)
         if any(stage.status.lost_paths for stage in stages):
             limits = limits.conservative()
         self._engine.crashes.record_route([stage.report.process for stage in stages])
-        first_stage = FirstStage(self._entries[0], self._epoch)
+        links = [stage.link for stage in stages if is_current]
+        first_stage = FirstStage(self._entries[0], self._epoch, links)
         self._engine.start(first_stage, layout.blocks, layout.depth, limits)
 
     def _log_idle(self, names: Iterable[str]) -> None:
@@ -252,8 +255,8 @@ class Route:
     def _handle_message(self, member: LinkedWorker, message: Message) -> None:
         status = member.status
         match message:
-            case Sampled(self._epoch, batch, tokens, scores, stamp, prompt_scores):
-                result = StepResult(tokens, scores or {}, prompt_logprobs=prompt_scores or {})
+            case Sampled(self._epoch, batch, tokens, scores, stamp, prompt_scores, seconds):
+                result = StepResult(tokens, scores or {}, None, prompt_scores or {}, seconds)
                 self._engine.handle_result(batch, result, stamp)
             case BatchFailed(self._epoch, batch, error):
                 self._engine.handle_result(batch, StepResult(error=f"{status.name}: {error}"))
@@ -269,6 +272,7 @@ class Route:
                 member.loaded.set()
             case Utilization(self._epoch):
                 self._utilization.record(status, message)
+                status.link_seconds = member.link.delay_seconds
             case WorkerFailure(reason, error, None | self._epoch):
                 # Once this route is ready, an idle worker can fail only at another route's preload.
                 if not (self.was_ready and member.entry.name in self._idle):

@@ -9,18 +9,21 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
 from cake_planner.errors import CakeError
 from cake_runtime.batch import StepResult
 from cake_runtime.link.connection import PEER_PATH, Link, LinkLost, dial
 from cake_runtime.link.messages import (
+    MAX_CANCELLED,
     Assignment,
     BadFrame,
     BatchFailed,
+    Cancel,
     Forward,
     Loaded,
     LoadProgress,
@@ -58,11 +61,13 @@ class StageExecutor:
         compute: Executor,
         credentials: Credentials | None,
         stage_span: Callable[[Forward], StageSpan | None] = lambda _: None,
+        dial_peer: Callable[[str], AbstractAsyncContextManager[Link]] | None = None,
     ) -> None:
         self.active_at = -math.inf
         """When the last batch ended, or infinity while one runs."""
-        self._timer = BusyTimer()
-        self._credentials = credentials
+        self._timer, self._finished_at = BusyTimer(), -math.inf
+        self._dial_peer = dial_peer or (lambda host: dial(host, PEER_PATH, credentials))
+        self._cancelled: deque[int] = deque(maxlen=MAX_CANCELLED)
         self._stage_span = stage_span
         self._queue_space = threading.Semaphore(MAX_QUEUED_BATCHES)
         self._assign = assign
@@ -82,6 +87,14 @@ class StageExecutor:
         self._withdrawn = True
         self._task.cancel()
         await asyncio.wait([self._task])
+
+    def receive(self, message: Message) -> None:
+        """Takes a message about batches, from the master or from the previous stage."""
+        match message:
+            case Forward():
+                self.submit(message)
+            case Cancel(self._assign.epoch, batches):
+                self._cancelled.extend(batches)
 
     def submit(self, batch: Forward) -> None:
         """Queues a batch. Batches leave in the order they came, which the KV cache relies on."""
@@ -108,8 +121,7 @@ class StageExecutor:
         async with AsyncExitStack() as links, asyncio.TaskGroup() as watchers:
             for host in {hop.next_host for hop in self._assign.hops} - {_TO_MASTER}:
                 self._master.send(LoadProgress(self._assign.epoch, 1.0, f"dialling {host}"))
-                dialling = dial(host, PEER_PATH, self._credentials)
-                self._links[host] = await links.enter_async_context(dialling)
+                self._links[host] = await links.enter_async_context(self._dial_peer(host))
                 watchers.create_task(_watch_link(host, self._links[host]))
             held = ", ".join(str(hop.layers) for hop in self._assign.hops)
             log.info("%s", f"Serving layers {held}" if held else "The master needs no layers here")
@@ -149,10 +161,12 @@ class StageExecutor:
         self._queue_space.release()
         self.active_at = math.inf
         self._timer.start()
-        threads = self._threads
+        threads, began = self._threads, time.monotonic()
         try:
             hidden = threads.take_upload(upload) if threads and upload else self._upload(batch)
             self._stop_if_withdrawn()
+            if batch.batch in self._cancelled:
+                return
             output = self._execute(batch, hidden)
         except _Withdrawn:
             return
@@ -165,9 +179,9 @@ class StageExecutor:
             self.active_at = time.monotonic()
         # Tokens and failures go the same way as activations, so that none overtakes another.
         if threads:
-            threads.start_download(self._send_output, batch, output, span)
+            threads.start_download(self._send_output, batch, output, span, began)
         else:
-            self._send_output(batch, output, span)
+            self._send_output(batch, output, span, began)
 
     def _execute(self, batch: Forward, hidden: Any) -> Any:
         layers = self._hops[batch.layer].layers
@@ -180,7 +194,9 @@ class StageExecutor:
             self._threads.hold_downloads()
         return result
 
-    def _send_output(self, batch: Forward, output: Any, span: StageSpan | None) -> None:
+    def _send_output(
+        self, batch: Forward, output: Any, span: StageSpan | None, began: float
+    ) -> None:
         """Sends tokens or a failure to the master, and hidden states to the next stage."""
         if not isinstance(output, StepResult | WorkerFailure):
             try:
@@ -194,11 +210,14 @@ class StageExecutor:
                 span.report_failure(output)
             return
         hop, stamp = self._hops[batch.layer], span.end() if span else None
+        # On a GPU, a batch is launched while the one before it still runs.
+        began, self._finished_at = max(began, self._finished_at), time.monotonic()
+        seconds = [*batch.seconds, self._finished_at - began]
         if isinstance(output, StepResult):
-            self._post(_TO_MASTER, Sampled.of(batch, output, stamp))
+            self._post(_TO_MASTER, Sampled.of(batch, output, stamp, seconds))
         else:
             layer = hop.layers.last + 1
-            onward = Forward(batch.epoch, batch.batch, layer, batch.chunks, output, stamp)
+            onward = Forward(batch.epoch, batch.batch, layer, batch.chunks, output, stamp, seconds)
             self._post(hop.next_host, onward)
         if span:
             span.report(hop.layers)

@@ -19,6 +19,7 @@ from cake_planner.errors import CakeError
 from cake_planner.schema.feature_levels import FEATURE_LEVEL
 from cake_runtime.link import connection
 from cake_runtime.link.connection import (
+    DRAFT_PREFIX,
     MASTER_PATH,
     MAX_LINKS,
     PEER_PATH,
@@ -30,7 +31,8 @@ from cake_runtime.link.connection import (
 from cake_runtime.link.messages import (
     Assignment,
     BadFrame,
-    Forward,
+    BatchMessage,
+    Message,
     ModelOffer,
     RangeData,
     RangeFailure,
@@ -65,6 +67,7 @@ class WorkerServer:
         more_cards: Sequence[StageRunner[Any, Any]] = (),
         dtype: str | None = None,
         telemetry: WorkerTelemetry | None = None,
+        draft: StageRunner[Any, Any] | None = None,
     ) -> None:
         self._telemetry = telemetry = telemetry or WorkerTelemetry({})
         if (device := runner.describe()).kind != "cpu":
@@ -73,6 +76,7 @@ class WorkerServer:
             f"/{number}": WorkerServer(f"{name}/{number}", card, credentials, (), dtype, telemetry)
             for number, card in enumerate(more_cards, 1)
         }
+        self._draft = draft and WorkerServer(name + DRAFT_PREFIX, draft, credentials)
         self._dtype = dtype
         self._own_shape = runner.shape
         self._origin = MasterOrigin()
@@ -104,6 +108,8 @@ class WorkerServer:
         for prefix, card in self._cards.items():
             app.router.add_get(prefix + MASTER_PATH, _link_handler(card._serve_master))
             app.router.add_get(prefix + PEER_PATH, card._accept_peer)
+        if draft := self._draft:
+            app.router.add_get(DRAFT_PREFIX + MASTER_PATH, _link_handler(draft._serve_master))
         tls = self._credentials.server if self._credentials else None
         return serving(app, listener, tls, MAX_LINKS * len(self._cards))
 
@@ -202,11 +208,11 @@ class WorkerServer:
         while True:
             self._submit(await peer.receive())
 
-    def _submit(self, message: object) -> None:
-        if not isinstance(message, Forward):
+    def _submit(self, message: Message) -> None:
+        if not isinstance(message, BatchMessage):
             raise BadFrame(f"a frame was refused: a worker takes no {type(message).__name__} here")
         if self._executor:
-            self._executor.submit(message)
+            self._executor.receive(message)
 
     async def _withdraw(self) -> None:
         """Ends the current assignment. The weights stay loaded for the next one."""

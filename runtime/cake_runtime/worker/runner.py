@@ -188,14 +188,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
                 if self._stage:
                     self._stage.release()
                 progress(0, "preparing kernels")
-                backend = choose_backend(
-                    model.meta_model.with_kv_cache_dtype(kv_cache_dtype),
-                    self._device,
-                    getattr(torch, dtype),
-                    quantization,
-                    assign.eager,
-                )
-                self._stage, self._stage_settings = Stage(backend, model.tensors), wanted
+                self._stage, self._stage_settings = self._open_stage(model, assign), wanted
         ranges = [hop.layers for hop in assign.hops]
         missing = self._stage.missing_parts(ranges)
         fetching = _FETCH_SHARE if model.weights.needs_cache(missing) else 0.0
@@ -210,6 +203,17 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
                 window_blocks=assign.window_blocks,
                 offload=expert_offload(self._stage.backend, assign.offloaded),
             )
+
+    def _open_stage(self, model: OpenCheckpoint, assign: Assignment) -> Stage:
+        workload = assign.workload
+        backend = choose_backend(
+            model.meta_model.with_kv_cache_dtype(workload.kv_cache_dtype),
+            self._device,
+            getattr(torch, workload.dtype),
+            workload.quantization,
+            assign.eager,
+        )
+        return Stage(backend, model.tensors)
 
     def upload(self, batch: Forward) -> Tensor | None:
         if batch.hidden is None:

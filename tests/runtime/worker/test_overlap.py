@@ -180,7 +180,8 @@ async def test_tokens_and_failures_do_not_overtake_a_download(bench):
     assert answers[1].tokens == bench.alone(LAST, batches[1]).tokens
     for number in (0, 5):
         hidden = bench.runner.download(bench.alone(MIDDLE, batches[number]))
-        assert answers[number] == msgspec.structs.replace(batches[number], layer=3, hidden=hidden)
+        changes = {"layer": 3, "hidden": hidden, "seconds": answers[number].seconds}
+        assert answers[number] == msgspec.structs.replace(batches[number], **changes)
 
 
 async def test_a_failed_download_loses_its_batch_alone(bench):

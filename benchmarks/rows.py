@@ -35,7 +35,7 @@ class Row:
 HEADER = "| Measure | Ours | Against | Theirs | Ratio | Target |\n|" + " --- |" * 6
 
 
-def best_of(*contenders: Callable[[], float]) -> list[float]:
+def best_of(*contenders: Callable[[], float], rounds: int = ROUNDS) -> list[float]:
     """Returns each contender's best result. They alternate, so that machine noise affects all."""
-    rounds = [[measure() for measure in contenders] for _ in range(ROUNDS)]
-    return [max(figures) for figures in zip(*rounds, strict=True)]
+    results = [[measure() for measure in contenders] for _ in range(rounds)]
+    return [max(figures) for figures in zip(*results, strict=True)]

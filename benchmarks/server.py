@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,8 +24,11 @@ from cake_runtime.serving import address_of, listen
 REAL_TEXT = " ".join(" ".join(text for _, text in sorted(topics.items())).split())
 """The Python language reference, which ships with every Python installation."""
 BARE = "--no-prefix-cache", "--no-speculation"
+FORK = multiprocessing.get_context("fork")
 
 _LONG_ANSWER = "\nNow write a story of a thousand words about a baker and her village."
+_COUNTED = {"include_usage": True, "continuous_usage_stats": True}
+_DRAFT_LOAD_SECONDS = 300
 
 
 @dataclass
@@ -30,6 +36,46 @@ class Stream:
     arrivals: list[float] = field(default_factory=list)
     """The arrival time of each streamed chunk. A chunk holds one token or more."""
     usage: dict = field(default_factory=dict)
+    events: list[tuple[float, bytes]] = field(default_factory=list)
+    """Each event of the reply and its arrival time. Parsing them waits until the timing is over."""
+
+    @cached_property
+    def progress(self) -> list[tuple[float, int]]:
+        """When each event came, and the reply's tokens by then. It needs continuous usage."""
+        return [(at, json.loads(event)["usage"]["completion_tokens"]) for at, event in self.events]
+
+    def tokens_by(self, moment: float) -> int:
+        return max((tokens for at, tokens in self.progress if at <= moment), default=0)
+
+    @property
+    def text(self) -> str:
+        """The content, and the name and arguments of each tool call."""
+        pieces = []
+        for _, event in self.events:
+            delta = json.loads(event)["choices"][0]["delta"]
+            pieces.append(delta.get("content") or "")
+            for call in delta.get("tool_calls", ()):
+                pieces += (call["function"].get(key) or "" for key in ("name", "arguments"))
+        return "".join(pieces)
+
+
+def serial_rate(replies: Sequence[Stream]) -> float:
+    """Tokens per second after each reply's first event, for replies that ran one at a time."""
+    spans = [(reply.progress[0], reply.progress[-1]) for reply in replies]
+    tokens = sum(last - first for (_, first), (_, last) in spans)
+    return tokens / sum(end - start for (start, _), (end, _) in spans)
+
+
+def concurrent_rate(replies: Sequence[Stream]) -> float:
+    """Tokens per second from the last stream's first token until one hits the limit.
+
+    A stream that ends early leaves a gap, which lowers the result.
+    """
+    start = max(reply.progress[0][0] for reply in replies)
+    ends = [reply.progress[-1] for reply in replies]
+    longest = max(tokens for _, tokens in ends)
+    end = min(at for at, tokens in ends if tokens == longest)
+    return sum(reply.tokens_by(end) - reply.tokens_by(start) for reply in replies) / (end - start)
 
 
 def free_address() -> str:
@@ -37,14 +83,32 @@ def free_address() -> str:
         return address_of(listener)
 
 
+def cake(
+    *arguments: object, launcher: Sequence[object] = (), key: str = ""
+) -> AbstractContextManager[subprocess.Popen]:
+    """`launcher` is a command that executes the rest, such as `taskset`. `key` is a cluster key."""
+    environment = os.environ | ({"CAKE_CLUSTER_KEY": key} if key else {})
+    return child(*launcher, sys.executable, "-m", "cake_runtime", *arguments, env=environment)
+
+
 @contextmanager
-def cake(*arguments: object) -> Iterator[subprocess.Popen]:
-    command = [sys.executable, "-m", "cake_runtime", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+def child(*command: object, **options: object) -> Iterator[subprocess.Popen]:
+    with subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL, **options) as process:
         try:
             yield process
         finally:
             process.terminate()
+
+
+@contextmanager
+def forked(work: Callable[..., object], *arguments: object) -> Iterator[None]:
+    process = FORK.Process(target=work, args=arguments)
+    process.start()
+    try:
+        yield
+    finally:
+        process.terminate()
+        process.join()
 
 
 def wait_for(url: str, process: subprocess.Popen) -> None:
@@ -66,22 +130,29 @@ class Server:
 
     @classmethod
     @contextmanager
-    def running(cls, folder: Path, *arguments: object) -> Iterator["Server"]:
+    def running(cls, folder: Path, *arguments: object, **options: object) -> Iterator["Server"]:
+        """The options are those of `cake`."""
         address = free_address()
-        with cake(*arguments, "--api", address) as process:
+        with cake(*arguments, "--api", address, **options) as process:
             wait_for(f"http://{address}/ready", process)
-            yield cls(address, folder)
+            server = cls(address, folder)
+            if "--draft" in arguments:
+                server._wait_for_draft()
+            yield server
 
     def prompt(self, tokens: int, variant: int = 0) -> str:
         """Returns a prompt that asks for a long reply, `tokens` long with the chat template."""
         words = self._tokenizer.encode(REAL_TEXT[variant * 997 :][: tokens * 8])
         return self._tokenizer.decode(words[: tokens - self._template_tokens()]) + _LONG_ANSWER
 
-    def ask(self, prompts: list[str], max_tokens: int) -> list[Stream]:
+    def ask(self, prompts: list[str], max_tokens: int, **fields: object) -> list[Stream]:
+        """Sends the prompts at once. `fields` go into each request's body."""
+        fields["max_tokens"] = max_tokens
+
         async def all_at_once() -> list[Stream]:
             connector, no_timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
             async with aiohttp.ClientSession(connector=connector, timeout=no_timeout) as http:
-                return await asyncio.gather(*(self._stream(http, p, max_tokens) for p in prompts))
+                return await asyncio.gather(*(self._stream(http, p, fields) for p in prompts))
 
         return asyncio.run(all_at_once())
 
@@ -93,24 +164,34 @@ class Server:
     def prefill(self, tokens: int) -> float:
         return tokens / self.first_token_seconds(self.prompt(tokens))
 
-    def decode(self, streams: int, prompt: int = PROMPT) -> float:
-        """Measures tokens per second from the last stream's first token until one hits the limit.
+    def ask_counted(self, prompt: str, max_tokens: int, **fields: object) -> Stream:
+        return self.ask([prompt], max_tokens, stream_options=_COUNTED, **fields)[0]
 
-        A chunk counts as one token, and a stream that ends early leaves a gap. Both lower the
-        result.
-        """
-        replies = self.ask([self.prompt(prompt, index) for index in range(streams)], 1 + STEPS)
-        start = max(reply.arrivals[0] for reply in replies)
-        longest = max(reply.usage["completion_tokens"] for reply in replies)
-        end = min(r.arrivals[-1] for r in replies if r.usage["completion_tokens"] == longest)
-        chunks = sum(start < at <= end for reply in replies for at in reply.arrivals)
-        return chunks / (end - start)
+    def ask_serially(self, prompts: list[str], max_tokens: int) -> list[Stream]:
+        return [self.ask_counted(prompt, max_tokens) for prompt in prompts]
+
+    def ask_concurrently(
+        self, streams: int, prompt: int = PROMPT, steps: int = STEPS
+    ) -> list[Stream]:
+        prompts = [self.prompt(prompt, index) for index in range(streams)]
+        return self.ask(prompts, 1 + steps, stream_options=_COUNTED)
+
+    def decode(self, streams: int, prompt: int = PROMPT) -> float:
+        return concurrent_rate(self.ask_concurrently(streams, prompt))
 
     def reply_rate(self, prompts: list[str], max_tokens: int) -> float:
-        """Measures tokens per second after the first token, sending the prompts one at a time."""
-        replies = [self.ask([prompt], max_tokens)[0] for prompt in prompts]
-        tokens = sum(reply.usage["completion_tokens"] - 1 for reply in replies)
-        return tokens / sum(reply.arrivals[-1] - reply.arrivals[0] for reply in replies)
+        return serial_rate(self.ask_serially(prompts, max_tokens))
+
+    def _wait_for_draft(self) -> None:
+        """A master is ready before its draft model is, and serves even if that fails."""
+        deadline = time.monotonic() + _DRAFT_LOAD_SECONDS
+        while time.monotonic() < deadline:
+            with urllib.request.urlopen(f"{self.origin}/status", timeout=5) as response:
+                draft = json.load(response).get("draft")
+            if draft and draft["state"] == "ready":
+                return
+            time.sleep(0.2)
+        raise RuntimeError(f"the draft model did not load; its status is {draft}")
 
     def _chat(self, prompt: str) -> list[dict[str, str]]:
         return [*self._preamble, {"role": "user", "content": prompt}]
@@ -120,19 +201,21 @@ class Server:
         frame = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
         return len(frame["input_ids"])
 
-    async def _stream(self, http: aiohttp.ClientSession, prompt: str, max_tokens: int) -> Stream:
+    async def _stream(self, http: aiohttp.ClientSession, prompt: str, fields: dict) -> Stream:
         body = {
             "messages": self._chat(prompt),
-            "max_tokens": max_tokens,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         stream = Stream()
-        async with http.post(self._url, json=body, raise_for_status=True) as response:
+        async with http.post(self._url, json=body | fields, raise_for_status=True) as response:
             async for line in response.content:
-                if b'"delta":{"content"' in line:
-                    stream.arrivals.append(time.perf_counter())
+                if b'"delta":' in line:
+                    now = time.perf_counter()
+                    stream.events.append((now, line.removeprefix(b"data: ")))
+                    if b'"delta":{"content"' in line:
+                        stream.arrivals.append(now)
                 elif b'"choices":[]' in line:
                     stream.usage = json.loads(line.removeprefix(b"data: "))["usage"]
         return stream

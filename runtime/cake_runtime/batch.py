@@ -3,8 +3,8 @@
 A worker keeps no request state, so each chunk carries everything that its step needs.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal
 
@@ -50,24 +50,58 @@ class LogitsParams:
     min_length: int = 0
     """`end_tokens` cannot be sampled at a position below this. A position, unlike a count of the
     reply's tokens, stays right under drafts and async scheduling."""
+    draft_masks: list[bytes] = field(default_factory=list)
+    """The mask that follows each of the chunk's draft tokens. Without them, `mask` does."""
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
             raise ValueError("a repetition penalty needs a window of at least one token")
 
+    @property
+    def counts(self) -> bool:
+        """Whether each sampled token changes the bias."""
+        return bool(self.frequency_penalty or self.presence_penalty)
+
     def penalised(self, drafts: list[int]) -> list[int]:
         tokens = self.seen + drafts
         return tokens[-self.window :] if self.window else tokens
 
+    def row_mask(self, row: int) -> bytes:
+        """The mask of the chunk's sampled row that follows `row` draft tokens."""
+        return self.draft_masks[row - 1] if row and self.draft_masks else self.mask
+
+    def row_biases(self, drafts: Iterable[int]) -> Iterator[dict[int, float]]:
+        """Yields the bias of each sampled row, with the drafts before it counted."""
+        params = self
+        yield params.bias
+        for draft in drafts:
+            if self.counts:
+                params = replace(params, bias=dict(params.bias), undrawn=list(params.undrawn))
+                params.count(draft)
+            yield params.bias
+
     def count(self, token: int) -> None:
         """Adds the frequency and presence penalties of a newly sampled token to the bias."""
-        if self.frequency_penalty or self.presence_penalty:
+        if self.counts:
             first = token not in self.bias
             if token in self.undrawn:
                 first = True
                 self.undrawn.remove(token)
             penalty = self.frequency_penalty + first * self.presence_penalty
             self.bias[token] = self.bias.get(token, 0.0) - penalty
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return 0 <= token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
+def may_bar(mask: bytes, tokens: Iterable[int]) -> bool:
+    """Whether the mask, if there is one, leaves a token to sample once these are barred."""
+    others = bytearray(mask)
+    for token in tokens:
+        if token < 8 * len(others):
+            others[token // 8] &= ~(1 << token % 8)
+    return not mask or others.count(0) < len(others)
 
 
 @dataclass(frozen=True, slots=True)

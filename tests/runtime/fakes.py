@@ -16,7 +16,7 @@ from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.dialects import Dialect
 from cake_runtime.api.text.templates.template_traits import TemplateTraits
 from cake_runtime.api.text.tokenizer import GenerationConfig
-from cake_runtime.batch import StepResult, TokenLogprobs
+from cake_runtime.batch import StepResult, TokenLogprobs, allows, may_bar
 from cake_runtime.link.messages import Activations, DeviceReport, Forward, decode, encode
 from cake_runtime.worker.previous_step import PreviousStep
 from cake_runtime.worker.stage_runner import StageRunner
@@ -40,6 +40,12 @@ SHAPE = ModelShape(
 def next_token(history):
     """One of three letters, so that drafts are often offered, and sometimes right."""
     return ord("a") + zlib.crc32(array("i", history)) % 3
+
+
+def first_allowed(token, mask, barred=()):
+    """What the fake model samples in place of `token`: the next one that it may."""
+    order = ((token + step) % SHAPE.vocab_size for step in range(SHAPE.vocab_size))
+    return next((t for t in order if t not in barred and (not mask or allows(mask, t))), token)
 
 
 def expected_reply(prompt, count):
@@ -94,10 +100,11 @@ class PagedHistory:
             history = self._history(chunk) if params or scoring else []
             first = chunk.end - chunk.samples + 1
             for end, row in zip(range(first, chunk.end + 1), rows, strict=False):
-                while (
-                    params and end < params.min_length and result.tokens[row] in params.end_tokens
-                ):
-                    result.tokens[row] += 1
+                if params:
+                    mask = params.row_mask(end - first)
+                    is_early = end < params.min_length and may_bar(mask, params.end_tokens)
+                    barred = params.end_tokens if is_early else ()
+                    result.tokens[row] = first_allowed(result.tokens[row], mask, barred)
                 if params and (top := params.top_logprobs) is not None:
                     result.logprobs[row] = expected_score(history[:end], result.tokens[row], top)
             if scoring:

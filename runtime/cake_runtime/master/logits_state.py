@@ -7,9 +7,16 @@ import struct
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
-from cake_runtime.batch import LogitsParams, PromptScores, PromptScoring, TokenLogprobs
+from cake_runtime.batch import (
+    LogitsParams,
+    PromptScores,
+    PromptScoring,
+    TokenLogprobs,
+    allows,
+    may_bar,
+)
 
 _ALTERNATIVE = struct.Struct("<Id")
 SCORE_BYTES = 256
@@ -57,6 +64,21 @@ class Grammar(Protocol):
         """Accepts a token. Returns an error if no token can follow it, and else ""."""
 
 
+@runtime_checkable
+class LookAheadGrammar(Grammar, Protocol):
+    """A grammar that also gives the masks that follow guesses, without accepting them."""
+
+    @property
+    def awaits_look_ahead(self) -> bool:
+        """Whether masks have been asked for, and are still being computed."""
+
+    def look_ahead(self, guesses: Sequence[int]) -> None:
+        """Asks for the mask after each guess. Some may never come."""
+
+    def masks(self, guesses: Sequence[int]) -> list[bytes]:
+        """`mask`, and then the mask after each guess, as far as they are known."""
+
+
 @dataclass(frozen=True, slots=True)
 class LogitsSettings:
     bias: Mapping[int, float] = field(default_factory=dict)
@@ -94,6 +116,7 @@ class LogitsState:
         self._end_tokens = sorted(token for token in logits_settings.end_tokens if token >= 0)
         self._settings = logits_settings
         self._grammar, self._charge = grammar, charge
+        self._ahead = grammar if isinstance(grammar, LookAheadGrammar) else None
         self._counted = LogitsParams(
             bias=dict(logits_settings.bias),
             frequency_penalty=logits_settings.frequency_penalty,
@@ -104,13 +127,12 @@ class LogitsState:
         self._seen = (
             deque(penalised, logits_settings.window) if logits_settings.window else set(penalised)
         )
-        self._counting = bool(logits_settings.frequency_penalty or logits_settings.presence_penalty)
 
     @property
     def takes_drafts(self) -> bool:
-        """Whether speculation is allowed. A mask or a counted penalty holds for the next token
-        only."""
-        return not (self._grammar or self._counting)
+        """Whether workers below `FeatureLevel.SPECULATION` can verify this request's drafts. They
+        apply one mask and one bias to all of a chunk's rows."""
+        return not (self._grammar or self._counted.counts)
 
     @property
     def has_grammar(self) -> bool:
@@ -119,6 +141,33 @@ class LogitsState:
     @property
     def awaits_mask(self) -> bool:
         return self._grammar is not None and self._grammar.mask is None
+
+    @property
+    def awaits_look_ahead(self) -> bool:
+        return self._ahead is not None and self._ahead.awaits_look_ahead
+
+    def look_ahead(self, guesses: Sequence[int]) -> None:
+        """Takes the present guesses after the accepted tokens, and asks for their masks."""
+        if self._ahead:
+            self._ahead.look_ahead(guesses)
+
+    def masked(self, guesses: Sequence[int]) -> int:
+        """How many leading guesses may be sent: each is allowed, and the next mask is known."""
+        return max(len(self._masks(guesses)) - 1, 0) if self._grammar else len(guesses)
+
+    def refused(self, guesses: Sequence[int]) -> int | None:
+        """The index of the first guess that a known mask forbids."""
+        if not self._grammar or not (masks := self._masks(guesses)):
+            return None
+        last = len(masks) - 1
+        return last if last < len(guesses) and not allows(masks[last], guesses[last]) else None
+
+    def mask_after(self, guesses: Sequence[int]) -> bytes | None:
+        """The mask that follows the guesses, if it is known. It is empty without a grammar."""
+        if not self._grammar:
+            return b""
+        masks = self._masks(guesses)
+        return masks[-1] if len(masks) > len(guesses) else None
 
     @property
     def unscored(self) -> range:
@@ -139,26 +188,35 @@ class LogitsState:
                 return error
         return ""
 
-    def params(self) -> LogitsParams:
-        mask = self._grammar.mask if self._grammar else b""
-        assert mask is not None
-        return LogitsParams(
+    def params(self, pending: Sequence[int] = (), drafts: Sequence[int] = ()) -> LogitsParams:
+        """`pending` are the guesses up to and including a chunk's first token, and `drafts` are its
+        other tokens. All of them must be `masked`."""
+        masks = [b""]
+        if self._grammar:
+            masks = self._masks([*pending, *drafts])[len(pending) :]
+            assert len(masks) == 1 + len(drafts)
+        seen, window = [*self._seen, *pending] if self._seen else [], self._settings.window
+        params = LogitsParams(
             repetition_penalty=self._settings.repetition_penalty,
-            seen=list(self._seen),
+            seen=seen[-window:] if window else seen,
             bias=dict(self._counted.bias),
-            mask=mask,
+            mask=masks[0],
             top_logprobs=self._settings.top_logprobs,
-            window=self._settings.window,
+            window=window,
             frequency_penalty=self._settings.frequency_penalty,
             presence_penalty=self._settings.presence_penalty,
             undrawn=list(self._counted.undrawn),
-            end_tokens=self._barred(),
+            end_tokens=self._barred(masks, len(pending)),
             min_length=self._min_length,
+            draft_masks=masks[1:],
         )
+        for token in pending:
+            params.count(token)
+        return params
 
     def advance(self, token: int, score: TokenLogprobs | None) -> str:
         """Records an accepted token. Returns an error if the reply cannot go on, and else ""."""
-        if token in self._end_tokens and self._barred():
+        if token in self._end_tokens and self._barred(self._masks(()) if self._grammar else [b""]):
             return _OLDER_WORKER.format("min_tokens")
         if self._settings.top_logprobs is not None:
             if score is None:
@@ -177,23 +235,26 @@ class LogitsState:
             self._seen.add(token)
         self._counted.count(token)
 
-    def _barred(self) -> list[int]:
+    def _masks(self, guesses: Sequence[int]) -> list[bytes]:
+        """The mask before each guess and after the last, up to an unknown or a forbidden one."""
+        assert self._grammar
+        if self._ahead:
+            masks = self._ahead.masks(guesses)
+        else:
+            masks = [] if self._grammar.mask is None else [self._grammar.mask]
+        for index, (mask, guess) in enumerate(zip(masks, guesses, strict=False)):
+            if not allows(mask, guess):
+                return masks[: index + 1]
+        return masks
+
+    def _barred(self, masks: Iterable[bytes], pending: int = 0) -> list[int]:
         """The end tokens, while the reply is too short and its grammar allows another token."""
-        if self._length >= self._min_length:
+        if self._length + pending >= self._min_length:
             return []
-        mask = self._grammar and self._grammar.mask
-        return [] if mask and not _allows_other_than(mask, self._end_tokens) else self._end_tokens
+        return self._end_tokens if any(may_bar(mask, self._end_tokens) for mask in masks) else []
 
     def _keep(self, score: TokenLogprobs, scores: list[TokenLogprobs]) -> str:
         if error := self._charge(SCORE_BYTES + len(score.top) * _ALTERNATIVE.size):
             return error
         scores.append(TokenLogprobs(score.logprob, PackedAlternatives.of(score.top)))
         return ""
-
-
-def _allows_other_than(mask: bytes, tokens: Iterable[int]) -> bool:
-    others = bytearray(mask)
-    for token in tokens:
-        if token < 8 * len(others):
-            others[token // 8] &= ~(1 << token % 8)
-    return others.count(0) < len(others)

@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from cake_runtime.batch import NOT_FINITE, Chunk, LogitsParams, PromptScores, TokenLogprobs
+from cake_runtime.batch import NOT_FINITE, Chunk, LogitsParams, PromptScores, TokenLogprobs, may_bar
 from cake_runtime.model.pinned import AsyncDownload, upload
 
 BAND_ROWS = 32
@@ -26,11 +26,8 @@ def process_logits(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         for row, logits_params, drafts in rows
         if logits_params.seen
     ]
-    biased = [(row, logits_params.bias) for row, logits_params, _ in rows if logits_params.bias]
-    if bans := dict(_early_endings(chunks, logits.shape[1])):
-        own = dict(biased)
-        biased = list((own | {row: own.get(row, {}) | ban for row, ban in bans.items()}).items())
-    masks = {row: logits_params.mask for row, logits_params, _ in rows if logits_params.mask}
+    biased = [(row, bias) for row, bias in _row_biases(chunks, logits.shape[1]) if bias]
+    masks = {row: params.row_mask(len(drafts)) for row, params, drafts in rows if params.mask}
     penalties = array("f", [1]) * len(logits)
     for row, _, logits_params in seen:
         penalties[row] = logits_params.repetition_penalty
@@ -145,18 +142,17 @@ def _rows_with_params(chunks: Sequence[Chunk]) -> Iterator[tuple[int, LogitsPara
         first += chunk.samples
 
 
-def _early_endings(
-    chunks: Sequence[Chunk], vocabulary: int
-) -> Iterator[tuple[int, dict[int, float]]]:
-    """Yields each row at a position below `min_length`, with a bias that bars its end tokens."""
-    stop = 0
+def _row_biases(chunks: Sequence[Chunk], vocabulary: int) -> Iterator[tuple[int, dict[int, float]]]:
+    """Yields each row's bias. At a position below `min_length`, it bars the end tokens."""
+    first = 0
     for chunk in chunks:
-        stop += chunk.samples
-        if (params := chunk.steering) and params.end_tokens:
+        if (params := chunk.steering) and chunk.samples:
             ban = {token: -torch.inf for token in params.end_tokens if token < vocabulary}
-            for back in range(chunk.samples):
-                if chunk.end - back < params.min_length:
-                    yield stop - 1 - back, ban
+            for index, bias in enumerate(params.row_biases(chunk.drafts)):
+                is_early = ban and chunk.end - chunk.samples + 1 + index < params.min_length
+                is_barred = is_early and may_bar(params.row_mask(index), ban)
+                yield first + index, bias | ban if is_barred else bias
+        first += chunk.samples
 
 
 def _coordinates(

@@ -100,9 +100,9 @@ def _bands(chunks: Sequence[Chunk]) -> Iterator[tuple[slice, Sequence[Chunk]]]:
 
 def _process_and_sample(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     changes = any(
-        logits_params.seen or logits_params.bias or logits_params.mask or logits_params.end_tokens
+        params.seen or params.bias or params.mask or params.end_tokens or params.counts
         for chunk in chunks
-        if (logits_params := chunk.steering)
+        if (params := chunk.steering)
     )
     return _sample_tokens(process_logits(logits, chunks) if changes else logits, chunks)
 

@@ -54,7 +54,7 @@ def check_batch(batch: Forward, assign: Assignment, shape: ModelShape) -> None:
                 math.isfinite(params.temperature + params.top_p + params.min_p), "a setting is NaN"
             )
         if chunk.steering:
-            _check_logits_params(chunk.steering, shape.vocab_size)
+            _check_logits_params(chunk.steering, chunk.samples, shape.vocab_size)
         if chunk.scoring:
             _check_scoring(chunk.scoring, len(chunk.tokens) - chunk.samples, shape.vocab_size)
 
@@ -71,7 +71,7 @@ def _check_window_table(chunk: Chunk, blocks: int, window: int) -> None:
     _require(0 <= first <= oldest, "a window's block table has the wrong length")
 
 
-def _check_logits_params(params: LogitsParams, vocabulary: int) -> None:
+def _check_logits_params(params: LogitsParams, samples: int, vocabulary: int) -> None:
     _require(
         _within([0, *params.seen, *params.bias], vocabulary),
         "a steered token is out of range",
@@ -79,6 +79,9 @@ def _check_logits_params(params: LogitsParams, vocabulary: int) -> None:
     # A checkpoint may name an end token beyond its vocabulary, which the sampler skips.
     _require(min(params.end_tokens, default=0) >= 0, "an end token is out of range")
     _require(len(params.mask) in (0, -(-vocabulary // 8)), "a mask has the wrong length")
+    if masks := params.draft_masks:
+        _require(len(masks) == samples - 1, "its masks do not match its draft tokens")
+        _require({*map(len, masks)} == {len(params.mask)}, "a mask has the wrong length")
     _require(0 <= (params.top_logprobs or 0) <= MAX_TOP_LOGPROBS, "it asks for too many logprobs")
     _require(0 < params.repetition_penalty < math.inf, "a penalty is out of range")
     penalties = params.frequency_penalty + params.presence_penalty

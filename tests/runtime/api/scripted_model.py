@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from cake_planner.model.checkpoint import Checkpoint
 from cake_runtime.api.text.tokenizer import Tokenizer
-from cake_runtime.batch import StepResult
+from cake_runtime.batch import StepResult, allows
 from tests.runtime.fakes import SHAPE, FakeRunner
 
 VOCABULARY = 49_203
@@ -42,7 +42,8 @@ class ScriptedRunner(FakeRunner):
                 self.prompt, self._start = self.tokenizer.decode(prompt), chunk.end
             for end in range(chunk.end - chunk.samples + 1, chunk.end + 1):
                 token = self._script[min(end - self._start, len(self._script) - 1)]
-                if chunk.steering and not chunk.steering.mask[token // 8] >> token % 8 & 1:
+                row = end - (chunk.end - chunk.samples + 1)
+                if chunk.steering and not allows(chunk.steering.row_mask(row), token):
                     raise MaskedToken(self.tokenizer.decode(self._script[: end - self._start + 1]))
                 tokens.append(token)
         return StepResult(tokens)

@@ -82,6 +82,7 @@ async def test_a_batch_out_of_bounds_fails_alone(worker):
             (batch(steering=LogitsParams(bias={1: float("nan")})), "bias"),
             (batch(steering=LogitsParams(mask=bytes(15))), "mask"),
             (batch(steering=LogitsParams(top_logprobs=21)), "logprobs"),
+            (batch(steering=LogitsParams(draft_masks=[bytes(16)])), "its masks"),
             (batch(steering=LogitsParams(repetition_penalty=0.0)), "penalty"),
             (batch(steering=LogitsParams(end_tokens=[-1])), "an end token"),
             (batch(scoring=PromptScoring([1, 2])), "scores rows that it lacks"),

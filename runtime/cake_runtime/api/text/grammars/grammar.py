@@ -1,8 +1,10 @@
 """Constrained decoding: compiles grammars with llguidance and computes their token masks."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -46,32 +48,86 @@ class GrammarBudget:
         self._held_bytes += size
 
 
+@dataclass(slots=True)
+class _Compilation:
+    """What the copies of a matcher have in common.
+
+    Even `deep_copy` shares the lexer, which never recovers from a limit. So a guess that no reply
+    takes can break every copy, and the grammar is then compiled once more.
+    """
+
+    compile: Callable[[], LLMatcher]
+    has_guesses: bool = False
+    spare: LLMatcher | None = None
+    """The second compilation, which takes no guesses."""
+
+
 class GrammarMatcher:
     """One reply's state in its grammar, and the mask of the tokens that may come next."""
 
-    def __init__(self, matcher: LLMatcher, mask_bytes: int, grammar_bytes: int) -> None:
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        mask_bytes: int,
+        grammar_bytes: int,
+        compilation: _Compilation | None = None,
+    ) -> None:
+        """Without `compilation`, it does not look ahead."""
         self._matcher, self.grammar_bytes = matcher, grammar_bytes
         self.mask = matcher.compute_bitmask()[:mask_bytes]
+        self._compilation = compilation
+        self._tokens: list[int] = []
 
     def fork(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._matcher.deep_copy(), len(self.mask), self.grammar_bytes)
+        sizes = len(self.mask), self.grammar_bytes
+        fork = GrammarMatcher(self._matcher.deep_copy(), *sizes, self._compilation)
+        fork._tokens += self._tokens
+        return fork
 
     def replay(self, tokens: list[int]) -> bytes:
         """Consumes the tokens of a resumed reply, and returns the next mask."""
+        self._tokens += tokens
         if self._matcher.consume_tokens(tokens):
-            self.mask = self._matcher.compute_bitmask()[: len(self.mask)]
+            self.mask = self._next_mask(self._matcher)
         if self._matcher.is_error():
             raise CannotResume("its tokens do not follow the schema")
         return self.mask
 
-    def advance(self, token: int) -> str:
+    def look_ahead(self, guesses: list[int], known: int = 0) -> Iterator[bytes]:
+        """Yields the mask after each of `guesses[known:]`, until one cannot be followed."""
+        if not self._compilation or self._compilation.spare:
+            return
+        self._compilation.has_guesses, copy = True, self._matcher.deep_copy()
+        for index, guess in enumerate(guesses):
+            if not (0 <= guess < 8 * len(self.mask) and copy.try_consume_tokens([guess])):
+                return
+            if index >= known:
+                mask = self._next_mask(copy)
+                if copy.is_error():
+                    return
+                yield mask
+
+    def advance(self, token: int, updates_mask: bool = True) -> str:
         """Consumes a token and updates the mask. Returns an error message, or an empty string."""
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token)
-            self.mask = self._matcher.compute_bitmask()[: len(self.mask)]
+        self._tokens.append(token)
+        self._consume([token], updates_mask)
+        if self._matcher.is_error() and (shared := self._compilation) and shared.has_guesses:
+            shared.spare = shared.spare or shared.compile()
+            self._matcher, self._compilation = shared.spare.deep_copy(), None
+            self._consume(self._tokens, updates_mask)
         if self._matcher.is_error():
             return f"the schema cannot be followed ({_cause(self._matcher)}); simplify it"
         return ""
+
+    def _consume(self, tokens: list[int], updates_mask: bool) -> None:
+        for token in tokens:
+            if not self._matcher.is_stopped():
+                self._matcher.consume_token(token)
+        if updates_mask:
+            self.mask = self._next_mask(self._matcher)
+
+    def _next_mask(self, matcher: LLMatcher) -> bytes:
+        return matcher.compute_bitmask()[: len(self.mask)]
 
 
 class GrammarCompiler:
@@ -118,8 +174,9 @@ class GrammarCompiler:
         if len(grammar) > MAX_GRAMMAR_BYTES:
             limit = f"{MAX_GRAMMAR_BYTES >> 10} KiB"
             raise ApiError(f"the schemas make a grammar of over {limit}; send less", param)
-        compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher = GrammarMatcher(compiled, self._mask_bytes, len(grammar))
+        build = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        compiled = build()
+        matcher = GrammarMatcher(compiled, self._mask_bytes, len(grammar), _Compilation(build))
         if compiled.is_error():
             raise ApiError(f"a schema cannot be enforced: {_cause(compiled)}", param)
         return matcher

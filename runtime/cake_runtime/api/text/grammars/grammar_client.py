@@ -5,9 +5,11 @@ import socket
 import subprocess
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 
 import msgspec
 
@@ -15,11 +17,13 @@ from cake_runtime.api.errors import ApiError
 from cake_runtime.api.text.grammars.grammar_messages import (
     HEADER,
     Advance,
-    Advanced,
     Answer,
     Compile,
     Compiled,
     ListTokens,
+    LookAhead,
+    Masks,
+    Query,
     Refusal,
     TokenList,
     Vocabulary,
@@ -27,40 +31,112 @@ from cake_runtime.api.text.grammars.grammar_messages import (
 )
 from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.tools import ToolDefinition
+from cake_runtime.batch import allows
 
 MAX_GRAMMAR_MEMORY_BYTES = 256 << 20
 """The memory that one request's grammar may take, over all its choices."""
 MAX_HELD_GRAMMAR_MEMORY_BYTES = 1 << 30
 GRAMMAR_SECONDS = 60.0
 """The longest that compiling may take. llguidance's own limits bound the work of each mask."""
+MAX_GUESSES = 64
+"""How far a reply looks ahead, which bounds the memory of its masks."""
 
 _ANSWERS = msgspec.json.Decoder(Answer)
 _STOPPED = Refusal("the process for the schema was stopped; try again", "overloaded", 503)
 
 
-class RemoteMatcher:
-    """One reply's state in its grammar. It implements `Grammar`, with masks that arrive later."""
+@dataclass(slots=True)
+class _Position:
+    """A token, and the mask that follows it."""
 
-    def __init__(self, mask: bytes, send: Callable[[int], None]) -> None:
-        self.mask: bytes | None = mask
+    token: int
+    mask: bytes | None = None
+    is_awaited: bool = True
+
+
+class RemoteMatcher:
+    """One reply's state in its grammar: a `LookAheadGrammar` whose masks arrive later."""
+
+    def __init__(self, choice: int, mask: bytes, send: Callable[[Query], None]) -> None:
         self.on_mask: Callable[[str], None] = lambda error: None
         """Called when a mask that was awaited has arrived, or with the reason that it will not."""
-        self._send, self._error = send, ""
+        self._choice, self._send, self._error = choice, send, ""
+        self._chain = [_Position(-1, mask, is_awaited=False)]
+        """The last accepted token, and then the guesses."""
+        self._asked: deque[list[_Position]] = deque()
+        """What each unanswered query is about. Some may have left the chain since."""
+
+    @property
+    def mask(self) -> bytes | None:
+        return self._chain[0].mask
+
+    @property
+    def awaits_look_ahead(self) -> bool:
+        return len(self._chain) > 1 and self._chain[-1].is_awaited
+
+    def masks(self, guesses: Sequence[int]) -> list[bytes]:
+        masks = []
+        for position in self._chain[: self._shared(guesses) + 1]:
+            if position.mask is None:
+                break
+            masks.append(position.mask)
+        return masks
+
+    def look_ahead(self, guesses: Sequence[int]) -> None:
+        guesses = guesses[:MAX_GUESSES]
+        if self._error or (known := self._shared(guesses)) == len(guesses):
+            return
+        del self._chain[known + 1 :]
+        last = self._chain[-1]
+        if last.is_awaited or (last.mask and allows(last.mask, guesses[known])):
+            self._chain += map(_Position, guesses[known:])
+            self._asked.append(self._chain[known + 1 :])
+            self._send(LookAhead(self._choice, list(guesses), known))
 
     def advance(self, token: int) -> str:
         if not self._error:
-            self.mask = None
-            self._send(token)
+            self._chain = self._chain[1:] if self._shared([token]) else [_Position(token)]
+            if wants_mask := self.mask is None:  # A look-ahead may end without it.
+                self._chain[0] = _Position(token)
+                self._asked.append(self._chain[:1])
+            self._send(Advance(self._choice, token, wants_mask))
         return self._error
 
     def close(self) -> None:
         del self.on_mask  # It refers to the request, which would then wait for a full collection.
 
-    def resolve(self, mask: bytes | None, error: str) -> None:
-        awaited, self._error = self.mask is None, error
-        if awaited:
-            self.mask = mask
-            self.on_mask(error)
+    def resolve(self, masks: list[bytes], error: str) -> None:
+        """Takes the answer to the oldest query."""
+        if error:
+            self.fail(error)
+        elif not self._error:
+            was_waiting, positions, last = self._is_waiting(), self._asked.popleft(), None
+            for position, mask in zip(positions, masks, strict=False):
+                position.mask = last = mask or last
+            for position in positions:
+                position.is_awaited = False
+            if was_waiting:
+                self.on_mask("")
+
+    def fail(self, error: str) -> None:
+        """A reply that has its next mask may yet end with that token, so `advance` tells it."""
+        was_waiting, self._error = self._is_waiting(), error
+        for position in self._chain:
+            position.is_awaited = False
+        if was_waiting:
+            self.on_mask(error if self.mask is None else "")
+
+    def _is_waiting(self) -> bool:
+        return self._chain[0].is_awaited or self.awaits_look_ahead
+
+    def _shared(self, guesses: Sequence[int]) -> int:
+        """How many leading guesses are those of the chain."""
+        count = 0
+        for position, guess in zip(self._chain[1:], guesses, strict=False):
+            if position.token != guess:
+                break
+            count += 1
+        return count
 
 
 class GrammarClient:
@@ -124,11 +200,11 @@ class GrammarClient:
             answer, reader, writer = await self._open(Compile(bare, choices, begun), param)
         assert isinstance(answer, Compiled)
 
-        def sender(choice: int) -> Callable[[int], None]:
-            return lambda token: writer.write(frame(Advance(choice, token)))
+        def send(query: Query) -> None:
+            writer.write(frame(query))
 
         masks = (answer.resumed_masks.get(choice, answer.mask) for choice in range(choices))
-        matchers = [RemoteMatcher(mask, sender(choice)) for choice, mask in enumerate(masks)]
+        matchers = [RemoteMatcher(choice, mask, send) for choice, mask in enumerate(masks)]
         receiving = asyncio.create_task(_receive_masks(reader, matchers))
         _after_current_task(receiving.cancel)
         for matcher in matchers:
@@ -173,11 +249,11 @@ async def _receive(reader: asyncio.StreamReader) -> Answer:
 
 
 async def _receive_masks(reader: asyncio.StreamReader, matchers: list[RemoteMatcher]) -> None:
-    while isinstance(answer := await _receive(reader), Advanced):
-        matchers[answer.choice].resolve(answer.mask, answer.error)
+    while isinstance(answer := await _receive(reader), Masks):
+        matchers[answer.choice].resolve(answer.masks, answer.error)
     assert isinstance(answer, Refusal)
     for matcher in matchers:
-        matcher.resolve(None, answer.message)
+        matcher.fail(answer.message)
 
 
 def _after_current_task(callback: Callable[[], object]) -> None:

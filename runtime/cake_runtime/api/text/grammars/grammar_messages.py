@@ -48,12 +48,25 @@ class Compiled(msgspec.Struct, tag=True):
 class Advance(msgspec.Struct, tag=True):
     choice: int
     token: int
+    wants_mask: bool = True
+    """If not, the mask is known from a `LookAhead`, and there is no answer."""
 
 
-class Advanced(msgspec.Struct, tag=True):
+class LookAhead(msgspec.Struct, tag=True):
+    """Asks for the mask after each of `guesses[known:]`."""
+
     choice: int
-    mask: bytes
-    error: str
+    guesses: list[int]
+    known: int
+
+
+class Masks(msgspec.Struct, tag=True):
+    """Answers an `Advance`, or a `LookAhead` as far as its guesses can be followed."""
+
+    choice: int
+    masks: list[bytes]
+    """An empty one repeats the one before it, as most do inside a string."""
+    error: str = ""
 
 
 class Refusal(msgspec.Struct, tag=True):
@@ -67,8 +80,8 @@ class Refusal(msgspec.Struct, tag=True):
         return ApiError(self.message, param, self.code, self.status)
 
 
-Query = ListTokens | Compile | Advance
-Answer = TokenList | Compiled | Advanced | Refusal
+Query = ListTokens | Compile | Advance | LookAhead
+Answer = TokenList | Compiled | Masks | Refusal
 
 
 def frame(message: Query | Answer) -> bytes:

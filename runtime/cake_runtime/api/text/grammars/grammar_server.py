@@ -22,15 +22,16 @@ import msgspec
 import psutil
 
 from cake_runtime.api.errors import ApiError
-from cake_runtime.api.text.grammars.grammar import GrammarCompiler
+from cake_runtime.api.text.grammars.grammar import GrammarCompiler, GrammarMatcher
 from cake_runtime.api.text.grammars.grammar_messages import (
     HEADER,
     Advance,
-    Advanced,
     Answer,
     Compile,
     Compiled,
     ListTokens,
+    LookAhead,
+    Masks,
     Query,
     Refusal,
     TokenList,
@@ -43,6 +44,9 @@ _FREE_CPU_SECONDS, _FREE_CPU_SHARE = 0.1, 0.1
 """A process that uses more CPU time than this, plus this share of its age, loses priority."""
 _LOW_PRIORITY = 10
 """At this niceness a process gets a tenth of a core that a stage also wants."""
+_LOOK_AHEAD_SHARE = 1 / 4
+"""Guesses add lexer states that the reply may never need, so a process that has used this share of
+its memory looks ahead no more."""
 
 
 class _Child:
@@ -156,6 +160,7 @@ class _Supervisor:
             os._exit(0)
 
     def _answers(self, queries: Iterator[Query]) -> Iterator[Answer]:
+        ceiling = _peak_bytes() + _LOOK_AHEAD_SHARE * self._each_bytes
         try:
             for query in queries:
                 if isinstance(compiler := self._compiler, ApiError):
@@ -169,9 +174,13 @@ class _Supervisor:
                         mask = first.mask
                         masks = {c: matchers[c].replay(tokens) for c, tokens in replayed.items()}
                         yield Compiled(mask, first.grammar_bytes, masks)
-                    case Advance(choice, token):
-                        error = matchers[choice].advance(token)
-                        yield Advanced(choice, matchers[choice].mask, error)
+                    case Advance(choice, token, wants_mask):
+                        # An error stays with the matcher, so a later answer still reports it.
+                        error = matchers[choice].advance(token, wants_mask)
+                        if wants_mask:
+                            yield Masks(choice, [matchers[choice].mask], error)
+                    case LookAhead(choice):
+                        yield Masks(choice, list(_look_ahead(matchers[choice], query, ceiling)))
         except ApiError as refused:
             yield Refusal(str(refused), refused.code, refused.status)
         except (MemoryError, RecursionError, ConnectionError):
@@ -180,6 +189,17 @@ class _Supervisor:
             frames = "".join(traceback.format_tb(bug.__traceback__))
             print(f"Traceback of a grammar process:\n{frames}{type(bug).__name__}", file=sys.stderr)
             yield Refusal("the schema's process failed; see the server's log", "server_error", 500)
+
+
+def _look_ahead(matcher: GrammarMatcher, query: LookAhead, ceiling: float) -> Iterator[bytes]:
+    masks, last = matcher.look_ahead(query.guesses, query.known), b""
+    while _peak_bytes() < ceiling and (mask := next(masks, None)):
+        yield b"" if mask == last else mask
+        last = mask
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
 def _queries(connection: socket.socket) -> Iterator[Query]:

@@ -29,7 +29,7 @@ from cake_runtime.api.topology import describe_topology
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.pipeline import Pipeline
 from cake_runtime.telemetry.instruments import metrics_route
-from cake_runtime.telemetry.master import register_pipeline_metrics
+from cake_runtime.telemetry.master import register_pipeline_metrics, register_speculation_metrics
 from cake_telemetry.sdk import Telemetry
 from cake_telemetry.settings import TelemetrySettings
 
@@ -50,6 +50,7 @@ def api_app(
 ) -> web.Application:
     telemetry = telemetry or Telemetry("cake-master", TelemetrySettings.of({}))
     register_pipeline_metrics(telemetry.meter, pipeline)
+    register_speculation_metrics(telemetry.meter, engine.scheduler.speculation.outcomes)
     service = GenerationService(pipeline, engine, tokenizer, defaults, telemetry, strict)
     hostname, process = socket.gethostname(), secrets.token_hex(8)
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Coroutine
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from cake_planner.schema.spec import PlacementSpec, is_hub_id
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.key_file import ApiKeyFile
+from cake_runtime.cli.draft import Draft
 from cake_runtime.cli.local_workers import LocalWorkers, local_devices
 from cake_runtime.cli.options import DISCOVERY_SECONDS, HostOptions, MasterOptions
 from cake_runtime.cli.status_log import log_status
@@ -87,8 +88,18 @@ class MasterProcess:
         key = secrets.token_hex() if self._local_only else self.host.cluster_key
         source = [f"--model={self.model}", f"--revision={checkpoint.revision}"]
         source.append(f"--tensor-parallel={self.host.tensor_parallel}")
-        with closing(LocalWorkers(source, key)) as local:
+        with ExitStack() as stack:
+            local, draft = stack.enter_context(closing(LocalWorkers(source, key))), None
+            if name := self.settings.draft:
+                revision, device = self.settings.draft_revision, self.host.chosen_device
+                draft = Draft(name, revision, serving_config, device, key)
+                stack.callback(draft.close)
+                serving_config = replace(serving_config, draft_bytes=draft.config.memory_bytes)
             topology = self._topology(serving_config, local)
+            if draft and not topology.draft_host:
+                _ = draft.local_worker  # Its imports overlap the master's.
+            elif topology.draft_host and not draft:
+                log.warning("The topology's `draft` does nothing without --draft MODEL")
             asyncio.run(
                 self._run(
                     checkpoint,
@@ -100,11 +111,14 @@ class MasterProcess:
                     client_task,
                     telemetry,
                     key_file,
+                    draft,
                 )
             )
 
     def _check_options(self) -> None:
         settings, discovers = self.settings, self.host.cluster_key and not self.host.topology
+        if settings.draft_revision and not settings.draft:
+            raise CakeError("--draft-revision needs --draft; set that too")
         if settings.stages and not self._local_only:
             raise CakeError(
                 "--stages splits the model on this machine alone; leave out either --stages, or "
@@ -120,9 +134,10 @@ class MasterProcess:
 
     def _topology(self, serving_config: ServingConfig, local: LocalWorkers) -> Topology:
         host, settings = self.host, self.settings
+        has_draft = bool(settings.draft)
 
         def own_stage() -> WorkerEntry:
-            return replace(local.entry("master", host.chosen_device), own=True)
+            return replace(local.entry("master", host.chosen_device), own=True, draft=has_draft)
 
         layers = serving_config.shape.layer_count
         listed = TopologyFile(host.topology, layers, own_stage) if host.topology else None
@@ -136,7 +151,8 @@ class MasterProcess:
             )
         stages = settings.stages, serving_config.min_stages, host.tensor_parallel
         devices = local_devices(host.chosen_device, *stages)
-        return Topology([local.entry(f"stage-{n}", device) for n, device in enumerate(devices)])
+        first, *others = (local.entry(f"stage-{n}", device) for n, device in enumerate(devices))
+        return Topology([replace(first, draft=has_draft), *others])
 
     async def _run(
         self,
@@ -149,6 +165,7 @@ class MasterProcess:
         client_task: ClientTask | None,
         telemetry: "Telemetry",
         key_file: ApiKeyFile | None,
+        draft: Draft | None,
     ) -> None:
         disable_progress_bars()  # The master downloads only small files.
         with long_lived():
@@ -157,11 +174,17 @@ class MasterProcess:
             from cake_runtime.api.text.tokenizer import Tokenizer
 
         settings, tokenizer = self.settings, Tokenizer(self.model, checkpoint)
+        if draft:
+            draft.check_vocabulary(self.model, checkpoint)
         tokenizer.warm_up()
         state_slots = serving_config.workload.concurrency if serving_config.shape.recurrent else 0
         short_context = serving_config.shape.short_context
         scheduler = Scheduler(
-            settings.prefix_cache, settings.speculation, state_slots, short_context
+            settings.prefix_cache,
+            settings.speculation,
+            state_slots,
+            short_context,
+            settings.pipelined_speculation,
         )
         engine = Engine(scheduler, settings.failover_seconds, settings.max_queue)
         name, credentials = settings.served_name or self.model, Credentials.of(key) if key else None
@@ -188,6 +211,8 @@ class MasterProcess:
             status_log = log_status(pipeline, url, keep_waiting)
             supervision = local.keep_running(lambda: pipeline.ready_routes)
             jobs = [tasks.create_task(job) for job in (pipeline.run(), supervision, status_log)]
+            if draft:
+                jobs.append(tasks.create_task(draft.run(pipeline, engine, settings.prefix_cache)))
             if client_task:
                 jobs.append(tasks.create_task(client_task(pipeline, url)))
                 jobs[-1].add_done_callback(lambda _: shutdown.request())

@@ -231,6 +231,7 @@ RENAMES = Renames(
             "cached": "find_cached_prefix",
         },
         "master.logits_state:LogitsState": {"steering": "params"},
+        "master.ngram_proposer:NgramProposer": {"propose": "compat.master:proposer_propose"},
         "master.pipeline:Pipeline": {"demand": "serving_config"},
         "master.route:Route": {"whole": "ready", "was_whole": "was_ready"},
         "master.scheduler:Request": {

@@ -3,7 +3,7 @@
 Each calls the base class's new method, since a subclass's may lead back to the adapter.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,9 +14,21 @@ from cake_runtime.link.messages import SendStamp
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.first_stage import FirstStage
 from cake_runtime.master.limits import BatchLimits
+from cake_runtime.master.ngram_proposer import NgramProposer
 from cake_runtime.master.scheduler import Request, Scheduler
 
 _Send = Callable[[int, list[Chunk]], None]
+_DRAFTS_BY_MATCH = {0: 0, 2: 0, 3: 1, 4: 3, 6: 5, 12: 5}
+
+
+def _match(self: Any, tokens: Sequence[int], guesses: Sequence[int], most: int) -> tuple[int, str]:
+    return max(_DRAFTS_BY_MATCH), "" if guesses else "".join(map(chr, self.propose(tokens, most)))
+
+
+@when_overridden(match=_match)
+def proposer_propose(self: NgramProposer, tokens: Sequence[int], most: int) -> list[int]:
+    length, following = NgramProposer.match(self, tokens, (), most)
+    return list(map(ord, following[: _DRAFTS_BY_MATCH[length]]))
 
 
 def _update(self: Any, result: StepResult) -> Any:

@@ -4,15 +4,18 @@ tokens."""
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from cake_planner.errors import CakeError
+from cake_planner.schema.master_status import MasterStatus
 from cake_runtime.activity import Activity
 from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.link.messages import SendStamp
 from cake_runtime.master.crash_tracker import BREAKS_TO_FAIL, CrashTracker
+from cake_runtime.master.dispatcher import Dispatcher
+from cake_runtime.master.draft_engine import DraftEngine
 from cake_runtime.master.first_stage import FirstStage
 from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.output_coalescer import OutputCoalescer
@@ -54,17 +57,21 @@ class Engine:
         self._wakeups: dict[Request, asyncio.Event] = {}
         self._observers: dict[Request, RequestObserver] = {}
         self._coalescer = OutputCoalescer()
-        self._first_stage: FirstStage | None = None
+        self._dispatcher: Dispatcher | None = None
         """None while there is no route."""
         self._uploads = Activity()
-        self._arriving = self._next_batch = 0
-        self._out_of_order: dict[int, StepResult] = {}
+        self._arriving = 0
+        self._draft: DraftEngine | None = None
+        self._refill: asyncio.TimerHandle | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._awaited_masks: set[Request] = set()
         self._mask_timer: asyncio.TimerHandle | None = None
         self.crashes = CrashTracker()
         self._interrupted: dict[Request, int] = {}
         """The requests that were in flight when the route last ended, with their `sent`."""
+
+    def use_draft(self, draft: DraftEngine) -> None:
+        self._draft, draft.on_change = draft, self._take_guesses
 
     def busy(self) -> bool:
         return bool(self._uploads.open or self._arriving or self._wakeups)
@@ -99,7 +106,7 @@ class Engine:
             self._observers[request] = observer
         self.scheduler.add(request)
         self._fit_to_context([request])
-        if not self._first_stage:
+        if not self._dispatcher:
             self._set_deadline()
         # Scheduling is deferred so that requests that arrive together share a batch.
         asyncio.get_running_loop().call_soon(self._fill_pipeline)
@@ -119,29 +126,39 @@ class Engine:
         if error and not request.finish:
             self.scheduler.end(request, "error", error)
             self._wake([request])
-        self._awaited_masks.discard(request)
+        if not request.finish:
+            self.scheduler.speculation.extend(request)
+        if not _awaits_masks(request):
+            self._awaited_masks.discard(request)
         self._fill_pipeline()
+
+    def report(self, status: MasterStatus) -> None:
+        scheduler = self.scheduler
+        status.running, status.waiting = len(scheduler.running), len(scheduler.waiting)
+        status.kv_blocks, status.free_kv_blocks = scheduler.pool.size, scheduler.pool.free
+
+    def record_route(self, processes: Collection[str]) -> None:
+        self.crashes.record_route(processes)
 
     def start(
         self, first_stage: FirstStage, blocks: int, depth: int, limits: BatchLimits | None = None
     ) -> None:
         """Starts on a new route with an empty KV cache. Open requests replay their tokens."""
-        self._first_stage = first_stage
         self.first_ready_at = self.first_ready_at or time.monotonic()
         self.scheduler.reset(blocks, depth, limits)
+        costs = self.scheduler.speculation.costs
+        self._dispatcher = Dispatcher(first_stage, self.scheduler.in_flight, costs)
         if limits and limits.context < sys.maxsize:
             self.context = limits.context
         self._fit_to_context([request for request in self._wakeups if not request.finish])
         self._fill_pipeline()
 
     def pause(self) -> None:
-        self._first_stage = None
-        self._out_of_order.clear()
+        self._dispatcher = None
         self._interrupted = {
             request: request.sent
             for batch in self.scheduler.in_flight
-            for request, allocation in batch.owners
-            if request.allocation == allocation
+            for _, request in batch.live()
         }
         self.scheduler.reset()
         self._set_deadline()
@@ -170,24 +187,19 @@ class Engine:
         self._cancel_deadline()
 
     def handle_result(self, batch: int, result: StepResult, stamp: SendStamp | None = None) -> None:
-        """Takes a batch's result, applies results in batch order, and schedules the next batches.
-
-        An error comes straight from the stage that failed, so it can arrive out of order.
-        """
-        in_flight = self.scheduler.in_flight
-        if stamp and 0 < self._next_batch - batch <= len(in_flight):
-            for chunk, observer in self._observed(in_flight[batch - self._next_batch]):
+        """Takes a batch's result, applies results in order, and schedules the next batches."""
+        dispatcher = self._dispatcher
+        if not (dispatcher and (scheduled := dispatcher.receive(batch, result, _now()))):
+            return
+        if stamp:
+            for chunk, observer in self._observed(scheduled):
                 observer.returned(chunk, stamp)
-        self._out_of_order[batch] = result
-        changed = []
-        while (oldest := self._next_batch - len(in_flight)) in self._out_of_order:
-            result = self._out_of_order.pop(oldest)
-            if result.error is None and len(result.tokens) != in_flight[0].samples:
-                result = StepResult(error="the last stage sent the wrong number of tokens")
-            changed += self.scheduler.update(result)
+        changed = [
+            request for each in dispatcher.results() for request in self.scheduler.update(each)
+        ]
         for observer in filter(None, map(self._observers.get, changed)):
             observer.advanced()
-        self._awaited_masks.update(r for r in changed if r.awaits_mask and not r.finish)
+        self._awaited_masks.update(filter(_awaits_masks, changed))
         self._fill_pipeline()  # First, so that the stages compute while the replies are written.
         self._wake(changed)
         # Only progress cancels the failover deadline. Otherwise a route that breaks at every replay
@@ -208,13 +220,36 @@ class Engine:
         if not self._wakeups:
             self._cancel_deadline()
         self.scheduler.isolate(self.crashes.isolated())
-        if self._waits_for_masks():
+        if self._refill:
+            self._refill.cancel()
+        now, scheduler = _now(), self.scheduler
+        awaited_until = self._draft.step(scheduler.decoding, now) if self._draft else 0
+        if self._waits_for_masks() or not (dispatcher := self._dispatcher):
             return
-        while self._first_stage and (batch := self.scheduler.next_batch()):
-            for chunk, observer in self._observed(batch):
-                observer.sending(chunk)
-            self._first_stage.send_batch(self._next_batch, batch.chunks)
-            self._next_batch += 1
+        if awaited_until > now:
+            self._refill_in(awaited_until - now)
+            return
+        while batch := scheduler.next_batch():
+            self._send(dispatcher, batch, now)
+        if not scheduler.speculation.pipelines:
+            return
+        overlap = dispatcher.overlap(now)
+        if dispatcher.idle_at <= now and (batch := scheduler.next_speculative_batch(overlap)):
+            self._send(dispatcher, batch, now)
+        if dispatcher.idle_at > now:
+            self._refill_in(dispatcher.idle_at - now)
+
+    def _send(self, dispatcher: Dispatcher, batch: ScheduledBatch, now: float) -> None:
+        for chunk, observer in self._observed(batch):
+            observer.sending(chunk)
+        dispatcher.send(batch, now)
+
+    def _refill_in(self, seconds: float) -> None:
+        self._refill = asyncio.get_running_loop().call_later(seconds, self._fill_pipeline)
+
+    def _take_guesses(self, requests: Iterable[Request]) -> None:
+        self._awaited_masks.update(r for r in requests if r.unsent == 1 and _awaits_masks(r))
+        self._fill_pipeline()
 
     def _waits_for_masks(self) -> bool:
         if self._awaited_masks and not self._mask_timer:
@@ -249,6 +284,15 @@ class Engine:
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def _awaits_masks(request: Request) -> bool:
+    state = request.logits_state
+    return bool(state and (state.awaits_mask or state.awaits_look_ahead) and not request.finish)
 
 
 async def _stream_tokens(

@@ -19,10 +19,10 @@ from cake_planner.schema.master_status import MasterState, MasterStatus
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.connection import LinkLost
 from cake_runtime.link.tls import Credentials
-from cake_runtime.master.engine import Engine
 from cake_runtime.master.layout import ServingConfig
 from cake_runtime.master.placement import SplitHistory
 from cake_runtime.master.route import Route
+from cake_runtime.master.route_engine import RouteEngine
 from cake_runtime.master.topology import Topology
 from cake_runtime.master.weight_server import WeightServer
 from cake_runtime.throttled_log import ThrottledLog
@@ -41,15 +41,17 @@ class Pipeline:
         model: str,
         serving_config: ServingConfig,
         topology: Topology,
-        engine: Engine,
+        engine: RouteEngine,
         credentials: Credentials | None = None,
         weight_server: WeightServer | None = None,
     ) -> None:
         self.draining = False
         self.failovers = 0
+        self.draft: Pipeline | None = None
+        """That of the draft model."""
         self._model = model
         self.serving_config = serving_config
-        self._topology = topology
+        self.topology = topology
         self._engine = engine
         self._credentials, self._weight_server = credentials, weight_server
         self._epochs = zip(itertools.repeat(secrets.randbits(63)), itertools.count())
@@ -67,6 +69,10 @@ class Pipeline:
     @property
     def ready(self) -> bool:
         return self._present.route.ready and not self.draining
+
+    @property
+    def route(self) -> Route:
+        return self._present.route
 
     @property
     def context(self) -> int:
@@ -89,12 +95,12 @@ class Pipeline:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
-            self._tasks.create_task(self._topology.watch(self.status))
+            self._tasks.create_task(self.topology.watch(self.status))
             while True:
                 await self._run_route()
 
     def status(self) -> MasterStatus:
-        status, scheduler = self._present.status(), self._engine.scheduler
+        status = self._present.status()
         if self.draining:
             status.state, status.reason = "draining", "Draining"
             status.message = "the server will exit when its open requests have finished"
@@ -102,8 +108,8 @@ class Pipeline:
         status.model, status.feature_level = self._model, FEATURE_LEVEL
         status.dtype = (self._present.route.layout or self.serving_config).workload.dtype
         status.context = self.context
-        status.running, status.waiting = len(scheduler.running), len(scheduler.waiting)
-        status.kv_blocks, status.free_kv_blocks = scheduler.pool.size, scheduler.pool.free
+        self._engine.report(status)
+        status.draft = self.draft.status() if self.draft else None
         status.next_route = self._next.status() if self._next and self.ready else None
         return status
 
@@ -113,15 +119,15 @@ class Pipeline:
         return Route(epoch, workers, config, self._engine, *links, self._history)
 
     def _new_attempt(self, fault: CakeError | None = None) -> "_Attempt":
-        return _Attempt(self._new_route(self._topology.workers), self._topology.digest, fault)
+        return _Attempt(self._new_route(self.topology.workers), self.topology.digest, fault)
 
     async def _run_route(self) -> None:
         """Serves on the topology's workers, until the route fails or its successor has loaded."""
         before, self._earlier_ready_routes = self._present, self.ready_routes
-        self._topology.changed.clear()
-        if before.route.workers != self._topology.workers:
+        self.topology.changed.clear()
+        if before.route.workers != self.topology.workers:
             before.fault, self._backoff = None, _FIRST_BACKOFF_SECONDS
-        self._release_all_but(self._topology.workers)
+        self._release_all_but(self.topology.workers)
         sharing = before.route.hosts_sharing_with(self._next.route) if self._next else set()
         freeing = [task for host, task in self._releases.items() if host in sharing]
         self._present, self._next = self._new_attempt(before.fault), None
@@ -143,7 +149,7 @@ class Pipeline:
 
     async def _prepare_successor(self) -> None:
         """Returns when a route on a newer topology should replace the present one."""
-        changed, route = self._topology.changed, self._present.route
+        changed, route = self.topology.changed, self._present.route
         await changed.wait()
         while changed.is_set():
             changed.clear()
@@ -154,7 +160,7 @@ class Pipeline:
     async def _preload(self) -> None:
         """Tries until the next route has loaded. Never returns if that route is not needed."""
         present, fault, backoff = self._present, None, _FIRST_BACKOFF_SECONDS
-        self._release_all_but([*present.route.workers, *self._topology.workers])
+        self._release_all_but([*present.route.workers, *self.topology.workers])
         while True:
             self._next = attempt = self._new_attempt(fault)
             with attempt.recording_fault():

@@ -27,10 +27,10 @@ from cake_runtime.link.messages import (
     WorkerFailure,
 )
 from cake_runtime.link.tls import Credentials
-from cake_runtime.master.engine import Engine
 from cake_runtime.master.first_stage import FirstStage
 from cake_runtime.master.layout import RouteLayout, ServingConfig, check_feature_level, lay_out
 from cake_runtime.master.placement import SplitHistory, budget_of
+from cake_runtime.master.route_engine import RouteEngine
 from cake_runtime.master.utilization import UtilizationMonitor
 from cake_runtime.master.weight_server import WeightServer
 from cake_runtime.master.worker_links import LinkedWorker, WorkerLinks
@@ -46,7 +46,7 @@ class Route:
         epoch: Epoch,
         workers: Sequence[WorkerEntry],
         serving_config: ServingConfig,
-        engine: Engine,
+        engine: RouteEngine,
         credentials: Credentials | None,
         weight_server: WeightServer | None = None,
         history: SplitHistory | None = None,
@@ -207,7 +207,7 @@ class Route:
         limits = replace(layout.limits, async_scheduling=one_stage, cancels=is_current)
         if any(stage.status.lost_paths for stage in stages):
             limits = limits.conservative()
-        self._engine.crashes.record_route([stage.report.process for stage in stages])
+        self._engine.record_route([stage.report.process for stage in stages])
         links = [stage.link for stage in stages if is_current]
         first_stage = FirstStage(self._entries[0], self._epoch, links)
         self._engine.start(first_stage, layout.blocks, layout.depth, limits)

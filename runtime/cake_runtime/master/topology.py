@@ -24,6 +24,8 @@ _POLL_SECONDS = 0.25
 class Topology:
     def __init__(self, workers: list[WorkerEntry], digest: str = "") -> None:
         self.workers, self.digest = workers, digest
+        self.draft_host: WorkerEntry | None = None
+        """The worker that runs the draft model, if one is named. It need not be a stage."""
         self.changed = asyncio.Event()
         """The pipeline clears this event when it starts a route on the new workers."""
 
@@ -64,10 +66,18 @@ class TopologyFile(Topology):
         if (digest := topology_digest(text)) in (self.digest, self._seen):
             return
         self._seen, workers = digest, parse_topology(text, warn=log.warning)
+        hosts = [worker for worker in workers if worker.draft]
+        if len(hosts) > 1:
+            raise CakeError(
+                f"the topology is not valid: {hosts[0].name} and {hosts[1].name} both have "
+                "`draft`; give it to one",
+                "InvalidTopology",
+            )
         if any(worker.layers for worker in workers):
             workers = self._with_gaps_filled(workers)
         elif self._own:
             workers.append(self._own_entry(workers))
+        self.draft_host = hosts[0] if hosts else None
         self.replace(workers, digest)
 
     def _with_gaps_filled(self, listed: list[WorkerEntry]) -> list[WorkerEntry]:
@@ -85,6 +95,7 @@ class TopologyFile(Topology):
     def _own_entry(self, listed: list[WorkerEntry]) -> WorkerEntry:
         assert self._own
         own = self._own()
+        own = replace(own, draft=own.draft and not any(worker.draft for worker in listed))
         clash = any(worker.name == own.name for worker in listed)
         return replace(own, name=f"{own.name}@{own.host}") if clash else own
 

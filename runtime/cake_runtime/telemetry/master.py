@@ -1,5 +1,7 @@
 """The master's metrics."""
 
+from collections.abc import Mapping
+
 from opentelemetry.metrics import Histogram, Meter
 
 from cake_runtime.master.pipeline import Pipeline
@@ -46,6 +48,11 @@ class RequestMetrics:
         counter(
             meter, "cake.prefix_cache.tokens", description, lambda: by_label("result", self.prefix)
         )
+
+
+def register_speculation_metrics(meter: Meter, outcomes: Mapping[str, int]) -> None:
+    description = "Draft tokens that the stages verified, by result"
+    counter(meter, "cake.draft.tokens", description, lambda: by_label("result", outcomes))
 
 
 def register_pipeline_metrics(meter: Meter, pipeline: Pipeline) -> None:

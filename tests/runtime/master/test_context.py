@@ -107,7 +107,7 @@ def test_an_older_worker_serves_only_what_its_kv_cache_can_hold():
 
 async def test_a_shorter_context_ends_the_requests_that_no_longer_fit(rig):
     await rig.serve({"a": "0-11"})
-    first_stage, blocks = rig.engine._first_stage, rig.engine.scheduler.pool.size
+    first_stage, blocks = rig.engine._dispatcher._first_stage, rig.engine.scheduler.pool.size
     rig.engine.pause()
     long, short = (asyncio.create_task(rig.ask(letter, 200)) for letter in ("a" * 150, "b"))
     await until(lambda: len(rig.engine.scheduler.waiting) == 2)

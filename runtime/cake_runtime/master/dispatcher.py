@@ -1,0 +1,77 @@
+"""Sends a route's batches, cancels those that have become stale, and puts the results in order."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from cake_runtime.batch import StepResult
+from cake_runtime.master.first_stage import FirstStage
+from cake_runtime.master.request import ScheduledBatch
+from cake_runtime.master.step_costs import StepCosts
+
+_CANCELLED = StepResult(error="cancelled")
+"""It fails no request, because a batch is cancelled only if none wants it."""
+
+
+class Dispatcher:
+    def __init__(
+        self, first_stage: FirstStage, in_flight: deque[ScheduledBatch], costs: StepCosts
+    ) -> None:
+        """`in_flight` is a scheduler's, which adds each batch and removes it for its result."""
+        self.idle_at = 0.0
+        """When the first stage is expected to want another batch."""
+        self._first_stage, self._in_flight, self._costs = first_stage, in_flight, costs
+        self._next_id = 0
+        self._sent_at: dict[int, float] = {}
+        self._results: dict[int, StepResult] = {}
+
+    def send(self, batch: ScheduledBatch, now: float) -> None:
+        self._first_stage.send_batch(self._next_id, batch.chunks)
+        self._sent_at[self._next_id] = now
+        self._next_id += 1
+        self.idle_at = max(self.idle_at, now) + self._costs.period(batch.rows)
+
+    def overlap(self, now: float) -> float:
+        """The share of a batch sent now that the first stage has left at the next result."""
+        if not (self._in_flight and (sent_at := next(iter(self._sent_at.values()), None))):
+            return 0
+        rows = self._in_flight[0].rows
+        return 1 - (sent_at + self._costs.latency(rows) - now) / self._costs.period(rows)
+
+    def receive(self, batch_id: int, result: StepResult, now: float) -> ScheduledBatch | None:
+        """Returns the result's batch, unless that has been cancelled."""
+        if (sent_at := self._sent_at.pop(batch_id, None)) is None:
+            return None
+        batch = self._in_flight[batch_id - self._next_id]
+        self._results[batch_id] = result
+        if result.error is None and batch.is_decoding:
+            self._costs.add(batch.rows, result.seconds, now - sent_at)
+        self.idle_at = min(self.idle_at, now + self._costs.period(1))
+        return batch
+
+    def results(self) -> Iterator[StepResult]:
+        """The results that are due. The scheduler must apply each before it gets the next.
+
+        An error comes straight from the stage that failed, so it can arrive out of order.
+        """
+        while True:
+            self._cancel_stale()
+            if not (result := self._results.pop(self._next_id - len(self._in_flight), None)):
+                return
+            if result.error is None and len(result.tokens) != self._in_flight[0].samples:
+                result = StepResult(error="the last stage sent the wrong number of tokens")
+            yield result
+
+    def _cancel_stale(self) -> None:
+        if not getattr(self._first_stage, "stages", None):
+            return
+        cancelled, is_followed = [], False
+        for back, batch in enumerate(reversed(self._in_flight), 1):
+            batch_id = self._next_id - back
+            if batch_id in self._sent_at and not (is_followed or any(batch.live())):
+                del self._sent_at[batch_id]
+                self._results[batch_id] = _CANCELLED
+                cancelled.append(batch_id)
+            # A placeholder needs the batch before it to have run.
+            is_followed = batch_id in self._sent_at and batch.has_placeholders
+        if cancelled:
+            self._first_stage.cancel(cancelled)

@@ -10,10 +10,12 @@ from tests.chaos.workload import LAYERS
 from tests.runtime.rig import until
 
 PIPELINE_FAULTS = {
-    "kill worker": 140,
-    "freeze worker": 140,
-    "cut link": 140,
-    "reset link": 140,
+    "kill worker": 125,
+    "freeze worker": 125,
+    "cut link": 125,
+    "reset link": 125,
+    "kill draft": 30,
+    "freeze draft": 30,
     "drop clients": 130,
     "new split": 130,
 }
@@ -48,11 +50,12 @@ def schedule(count, random):
 async def inject(kind, replica, storm, random):
     """Returns when the fault has ended, which is before the replica has recovered."""
     worker, master = random.choice([*replica.workers.values()]), replica.master
+    worker = replica.draft if kind.endswith("draft") else worker
     match kind:
-        case "kill worker":
+        case "kill worker" | "kill draft":
             worker.kill()
             worker.start()
-        case "freeze worker":
+        case "freeze worker" | "freeze draft":
             await _freeze(worker, random.choice(_OUTAGES))
         case "cut link":
             worker.wire.cut()

@@ -21,6 +21,7 @@ from cake_runtime.__main__ import main as cake
 from cake_runtime.link import connection
 from cake_runtime.serving import address_of, listen
 from cake_runtime.worker.link_server import WorkerServer
+from tests.runtime.drafts import always_draft
 from tests.runtime.rig import KEY, OwnDevice, credentials
 from tests.runtime.wire import Wire
 
@@ -38,15 +39,16 @@ _PROCESSES.set_forkserver_preload(
 )
 
 
-def _run_worker(folder, listener):
+def _run_worker(folder, draft_folder, listener):
     async def serve():
-        server = WorkerServer("worker", OwnDevice(folder, None, "cpu"), _CREDENTIALS)
+        draft = draft_folder and OwnDevice(draft_folder, None, "cpu")
+        server = WorkerServer("worker", OwnDevice(folder, None, "cpu"), _CREDENTIALS, draft=draft)
         async with server.serving_links(listener):
             await asyncio.Future()
 
     logging.disable(logging.ERROR)
     gc.freeze()  # A collection of all that is imported could outlast the short heartbeat.
-    torch.set_num_threads(1)  # Six workers share the cores, so idle threads must not spin.
+    torch.set_num_threads(1)  # Eight workers share the cores, so idle threads must not spin.
     connection.HEARTBEAT_SECONDS = HEARTBEAT_SECONDS
     asyncio.run(serve())
 
@@ -55,6 +57,7 @@ def _run_master(arguments, log):
     with log.open("a") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     connection.HEARTBEAT_SECONDS = HEARTBEAT_SECONDS
+    always_draft(setattr)
     sys.argv = ["cake", "master", *arguments]
     cake()
 
@@ -62,9 +65,9 @@ def _run_master(arguments, log):
 class WorkerProcess(AsyncExitStack):
     """A worker that keeps its port, behind a TCP proxy that can cut its connections."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, draft_folder=None):
         super().__init__()
-        self._folder = folder
+        self._folders = folder, draft_folder
 
     async def __aenter__(self):
         self._listener = self.enter_context(listen("127.0.0.1:0", "test"))
@@ -74,7 +77,7 @@ class WorkerProcess(AsyncExitStack):
         return self
 
     def start(self):
-        self.process = _PROCESSES.Process(target=_run_worker, args=(self._folder, self._listener))
+        self.process = _PROCESSES.Process(target=_run_worker, args=(*self._folders, self._listener))
         self.process.start()
 
     def kill(self):

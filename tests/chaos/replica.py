@@ -1,4 +1,4 @@
-"""One pipeline of the storm: a master process and its three worker processes."""
+"""One pipeline of the storm: a master process, three worker processes, and one for the draft."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -13,21 +13,25 @@ BUSY_REQUESTS = 3
 
 
 class Replica(AsyncExitStack):
-    def __init__(self, model, folder, concurrency):
+    def __init__(self, model, draft, folder, concurrency):
         super().__init__()
         self._model, self._folder, self._concurrency = model, folder, concurrency
-        self._topology = folder / "topology.yml"
+        self._draft_model, self._topology = draft, folder / "topology.yml"
 
     async def __aenter__(self):
         self._folder.mkdir()
         self.workers = {
             name: await self.enter_async_context(WorkerProcess(str(self._model))) for name in "abc"
         }
+        draft = WorkerProcess(str(self._model), str(self._draft_model))
+        self.draft = await self.enter_async_context(draft)
+        self.draft.kill()  # The undisturbed replies are made without it.
         self.write_split("aabbcc")
         arguments = [
             *(f"--model={self._model}", f"--topology={self._topology}", f"--cluster-key={KEY}"),
             *(f"--context={CONTEXT}", f"--concurrency={self._concurrency}", "--device=cpu"),
             f"--drain-seconds={PATIENCE_SECONDS}",
+            f"--draft={self._draft_model}",
         ]
         master = MasterProcess(arguments, self._folder / "master.log")
         self.master = await self.enter_async_context(master)
@@ -43,12 +47,17 @@ class Replica(AsyncExitStack):
             )
             for name, worker in self.workers.items()
         ]
-        draft = self._topology.with_suffix(".new")
-        draft.write_text(render_topology(entries))
-        draft.replace(self._topology)
+        entries.append(WorkerEntry("d", self.draft.wire.host, (), draft=True))
+        new = self._topology.with_suffix(".new")
+        new.write_text(render_topology(entries))
+        new.replace(self._topology)
+
+    async def start_draft(self):
+        self.draft.start()
+        await self.master.until(lambda status: status.draft.state == "ready")
 
     def pids(self):
-        return [each.process.pid for each in (self.master, *self.workers.values())]
+        return [each.process.pid for each in (self.master, *self.workers.values(), self.draft)]
 
     async def until_ready(self):
         await self.master.until(lambda status: status.state == "ready")
@@ -70,7 +79,10 @@ class Replica(AsyncExitStack):
 
     async def until_all_blocks_free(self):
         await self.master.until(
-            lambda s: s.free_kv_blocks == s.kv_blocks > 0 == s.running + s.waiting + s.open
+            lambda status: all(
+                s.free_kv_blocks == s.kv_blocks > 0 == s.running + s.waiting + s.open
+                for s in (status, status.draft)
+            )
         )
 
     async def _generated(self):

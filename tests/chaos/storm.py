@@ -1,8 +1,9 @@
 """Injects seeded faults under load, and checks that no request fails and no token is lost.
 
-A gateway stands before two replicas of a tiny random model. Each is a master process and three
-worker processes, joined over TLS. Every reply must equal the one that a master gave to the same
-request before the faults began. Then memory use must not grow over 10,000 requests.
+A gateway stands before two replicas of a tiny random model. Each is a master process, three
+worker processes and one for a draft model, joined over TLS. Every reply must equal the one that a
+master gave to the same request, without that model and before the faults began. Then memory use
+must not grow over 10,000 requests.
 """
 
 import argparse
@@ -38,12 +39,14 @@ class Storm(AsyncExitStack):
         self.faults, self.met, self.resumed = Counter(), Counter(), Counter()
         """By kind: the faults, the requests open at their replicas, and the gateway's resumes."""
         self._master_fault = asyncio.Lock()
+        self._drafts = Counter()
+        """For each result, the most draft tokens that one master process has counted."""
 
     async def __aenter__(self):
-        workload.save_model(model := self._folder / "model")
+        workload.save_models(model := self._folder / "model", draft := self._folder / "draft")
         # The first replica's KV cache is so small that its requests are often preempted.
         self.replicas = [
-            await self.enter_async_context(Replica(model, self._folder / name, concurrency))
+            await self.enter_async_context(Replica(model, draft, self._folder / name, concurrency))
             for name, concurrency in [("small", 1), ("large", 8)]
         ]
         backends = [f"--backend={replica.master.url}" for replica in self.replicas]
@@ -54,6 +57,8 @@ class Storm(AsyncExitStack):
 
     async def run_faults(self, count):
         self.clients = Clients(self.gateway.http, await self._undisturbed_cases())
+        for replica in self.replicas:
+            await replica.start_draft()
         kinds = iter(faults.schedule(count, self._random))
         async with self.clients.sending(), asyncio.TaskGroup() as tasks:
             for replica in self.replicas:
@@ -113,6 +118,7 @@ class Storm(AsyncExitStack):
         await replica.until_busy()
         await asyncio.sleep(random.uniform(0, 0.15))
         met = await replica.until_busy()
+        self._drafts |= await replica.master.counter("cake_draft_tokens_total", "result")
         self.met[kind] += met
         self.faults[kind] += 1
         if self.faults.total() % 100 == 0:
@@ -126,6 +132,7 @@ class Storm(AsyncExitStack):
         for kind in faults.PIPELINE_FAULTS | faults.MASTER_FAULTS:
             print(f"{kind:32}{self.faults[kind]:6}{self.met[kind]:14}{self.resumed[kind]:9}")
         print(f"The gateway's resumes, by cause: {await self.gateway.resumes()}.")
+        print(f"The most draft tokens in one master's life: {dict(self._drafts)}.")
         print(f"All {clients.finished:,} replies equal the undisturbed ones, and none failed.")
         print(f"{clients.finished_after_fault:,} of them were open when a fault began.")
         print(f"Clients dropped {clients.dropped:,} more. Every block is free.", flush=True)
@@ -133,6 +140,7 @@ class Storm(AsyncExitStack):
     def _check_counts(self):
         """A storm whose faults missed the requests would prove nothing."""
         count = self.faults.total()
+        assert self._drafts["accepted"] > self._drafts["rejected"] > 0
         assert self.clients.finished >= count
         assert self.clients.finished_after_fault >= count
         for kind in faults.LOSSES_OF_A_MASTER:

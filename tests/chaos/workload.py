@@ -1,4 +1,4 @@
-"""The storm's model, and its seeded requests."""
+"""The storm's models, and its seeded requests."""
 
 import itertools
 import string
@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.runtime.api.costly import formatted
+from tests.runtime.drafts import save_draft
 from tests.runtime.tiny import tiny_model
 
 LAYERS, CONTEXT = 6, 512
@@ -25,7 +26,7 @@ _FORMS = [
 ]
 
 
-def save_model(folder):
+def save_models(folder, draft_folder):
     """A token is a byte, so a reply is often interrupted in the middle of a character."""
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>"]
     tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
@@ -39,6 +40,7 @@ def save_model(folder):
     ends = {"bos_token_id": None, "eos_token_id": len(symbols) - 1}
     model = tiny_model("llama", vocab_size=len(symbols), num_hidden_layers=LAYERS, **ends)
     model.save_pretrained(folder)
+    save_draft(model, folder, draft_folder)
 
 
 def long_requests(random):

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _PATIENCE = 4
 """A batch waits for a guess for at most this many of the draft model's usual steps."""
-_LEAST_WAIT_SECONDS = 0.01
+LEAST_WAIT_SECONDS = 0.01
 _RETRY_SECONDS = 10.0
 _PREFILL_SHARE = 1 / 3
 """The most of a shared device's time that goes to reading prompts, since the reply may be short."""
@@ -69,7 +69,7 @@ class DraftEngine:
         if not (dispatcher and (draft := policy.draft)):
             return 0
         scheduler.synchronize()
-        patience = _PATIENCE * (policy.draft_seconds + draft.costs.transit) + _LEAST_WAIT_SECONDS
+        patience = _PATIENCE * (policy.draft_seconds + draft.costs.transit) + LEAST_WAIT_SECONDS
         if now > self._busy_since + patience or now < self._steps_from:
             return 0  # Cancelling and sending again would only lengthen its queue.
         self._apply_results(dispatcher)

@@ -1,9 +1,10 @@
 """What the master sends the stages for one step, and what comes back.
 
-A worker keeps no request state, so each chunk carries everything that its step needs.
+A chunk has everything that its step needs. On a link, `link/deltas.py` leaves out what has not
+changed.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal
@@ -32,7 +33,7 @@ class LogitsParams:
     """The penalties, bias and grammar mask for a chunk's logits, and the logprobs to return."""
 
     repetition_penalty: float = 1.0
-    seen: list[int] = field(default_factory=list)
+    seen: MutableSequence[int] = field(default_factory=list)
     """The tokens that the repetition penalty applies to, besides the chunk's draft tokens."""
     bias: dict[int, float] = field(default_factory=dict)
     mask: bytes = b""
@@ -62,8 +63,9 @@ class LogitsParams:
         """Whether each sampled token changes the bias."""
         return bool(self.frequency_penalty or self.presence_penalty)
 
-    def penalised(self, drafts: list[int]) -> list[int]:
-        tokens = self.seen + drafts
+    def penalised(self, drafts: list[int]) -> Sequence[int]:
+        tokens = self.seen[:]
+        tokens.extend(drafts)
         return tokens[-self.window :] if self.window else tokens
 
     def row_mask(self, row: int) -> bytes:
@@ -156,7 +158,7 @@ class Chunk:
     tokens: list[int]
     start: int
     """The position of the first token. The KV cache holds all the tokens before it."""
-    blocks: list[int]
+    blocks: MutableSequence[int]
     """The request's block table, from position 0 through the last token."""
     samples: int = 0
     """How many of the last positions are sampled: 0 inside a prompt, and several with drafts."""
@@ -172,12 +174,15 @@ class Chunk:
     has not been sampled yet. This chunk's first token is then a placeholder, its position assumes
     that all of that chunk's drafts are accepted, and its penalties lack that chunk's tokens.
     `resolve_placeholders` corrects all three."""
-    window_blocks: list[int] | None = None
+    window_blocks: MutableSequence[int] | None = None
     """The end of the windowed layers' block table, if they have their own. Like `blocks`, it goes
     through the last token."""
     long_rope: bool = False
     """Whether the request is so long that LongRoPE uses its long factors, at every position."""
     scoring: PromptScoring | None = None
+    request: int = 0
+    """A number that the request's chunks share, so that only their changes are sent. With 0, the
+    chunk is sent whole."""
 
     @property
     def end(self) -> int:

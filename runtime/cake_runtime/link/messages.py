@@ -2,7 +2,8 @@
 
 import math
 import sys
-from typing import Annotated, Literal
+from array import array
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -26,6 +27,10 @@ PIECE_BYTES = 1 << 20
 PIECE_WINDOW = 2
 """How many `RangeData` messages of one stream may be unacknowledged."""
 MAX_CANCELLED = 256
+MAX_REMEMBERED = 1024
+"""How many requests a stage remembers for deltas. The chunks of any others are sent whole."""
+
+T = TypeVar("T")
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 _Line = Annotated[str, msgspec.Meta(max_length=1000)]
@@ -221,6 +226,18 @@ class Activations(msgspec.Struct, frozen=True):
             raise ValueError(f"{len(self.data)} bytes are not {self.shape} of {self.dtype}")
 
 
+class Delta(msgspec.Struct, frozen=True):
+    """A batch's chunks in the form of `link/deltas.py`."""
+
+    number: _Size
+    """It counts an epoch's deltas, because each builds on all before it."""
+    chunks: bytes
+    sampler: bytes
+    """Only the last stage decodes this part."""
+    forgotten: Annotated[list[int], msgspec.Meta(max_length=MAX_REMEMBERED)] = []
+    """The requests that the stages need no longer remember."""
+
+
 class Forward(_Message, tag="Forward", frozen=True):
     epoch: Epoch
     batch: int
@@ -231,6 +248,10 @@ class Forward(_Message, tag="Forward", frozen=True):
     stamp: SendStamp | None = None
     seconds: list[_Seconds] = []
     """How long each earlier stage took."""
+    delta: Delta | None = None
+    """In place of `chunks`, if every worker is at `FeatureLevel.SPECULATION`."""
+    dropped: bool = False
+    """There is nothing to compute, but every later stage still needs the delta."""
 
 
 class Cancel(_Message, tag="Cancel", frozen=True):
@@ -301,12 +322,16 @@ Message = (
     | Ack
 )
 
-encode = msgspec.msgpack.Encoder().encode
+encode = msgspec.msgpack.Encoder(enc_hook=array.tolist).encode
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 def decode(frame: bytes) -> Message:
+    return decode_with(_decoder, frame)
+
+
+def decode_with(decoder: "msgspec.msgpack.Decoder[T]", frame: bytes) -> T:
     try:
-        return _decoder.decode(frame)
+        return decoder.decode(frame)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadFrame(f"a frame is malformed: {error}") from None

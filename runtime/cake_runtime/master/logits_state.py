@@ -4,7 +4,7 @@ It advances only on accepted tokens, so a preemption or a failover does not chan
 """
 
 import struct
-from collections import deque
+from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -124,9 +124,11 @@ class LogitsState:
             undrawn=list(logits_settings.bias) if logits_settings.presence_penalty else [],
         )
         penalised = prompt if logits_settings.repetition_penalty != 1 else ()
-        self._seen = (
-            deque(penalised, logits_settings.window) if logits_settings.window else set(penalised)
-        )
+        window = logits_settings.window
+        self._seen = array("i", penalised[-window:] if window else dict.fromkeys(penalised))
+        """Each step copies it and compares it with the last step's. So it is an array, and seldom
+        changes but at its end."""
+        self._distinct = set(() if window else self._seen)
 
     @property
     def takes_drafts(self) -> bool:
@@ -195,14 +197,13 @@ class LogitsState:
         if self._grammar:
             masks = self._masks([*pending, *drafts])[len(pending) :]
             assert len(masks) == 1 + len(drafts)
-        seen, window = [*self._seen, *pending] if self._seen else [], self._settings.window
         params = LogitsParams(
             repetition_penalty=self._settings.repetition_penalty,
-            seen=seen[-window:] if window else seen,
+            seen=self._seen + array("i", pending) if self._seen else [],
             bias=dict(self._counted.bias),
             mask=masks[0],
             top_logprobs=self._settings.top_logprobs,
-            window=window,
+            window=self._settings.window,
             frequency_penalty=self._settings.frequency_penalty,
             presence_penalty=self._settings.presence_penalty,
             undrawn=list(self._counted.undrawn),
@@ -229,10 +230,12 @@ class LogitsState:
     def replay(self, token: int) -> None:
         """Counts a token of the reply for the penalties and `min_tokens`, and for nothing else."""
         self._length += 1
-        if isinstance(self._seen, deque):
+        if self._seen and token not in self._distinct:
             self._seen.append(token)
-        elif self._seen:
-            self._seen.add(token)
+            if not (window := self._settings.window):
+                self._distinct.add(token)
+            elif len(self._seen) > 2 * window:
+                del self._seen[:-window]
         self._counted.count(token)
 
     def _masks(self, guesses: Sequence[int]) -> list[bytes]:

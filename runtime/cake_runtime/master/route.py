@@ -93,7 +93,7 @@ class Route:
                     # Idle workers free their memory first, because the layout may count on it.
                     await self._assign(dict.fromkeys(self._idle, ()))
                     await self._assign(layout.hops)
-                    self._start_engine(layout)
+                    tasks.create_task(self._start_engine(layout).forget_idle_requests())
                     await self._utilization.run(self.stages, self._onward_links())
                 await asyncio.Future()
             finally:
@@ -198,7 +198,7 @@ class Route:
         sharing = present.hosts_sharing_with(self) - hosts
         return reason in ("InsufficientMemory", "NoFit") and bool(newcomers and sharing)
 
-    def _start_engine(self, layout: RouteLayout) -> None:
+    def _start_engine(self, layout: RouteLayout) -> FirstStage:
         self.was_ready = True
         self._log_idle(self._idle)
         stages = [self._members[name] for name in layout.hops]
@@ -211,6 +211,7 @@ class Route:
         links = [stage.link for stage in stages if is_current]
         first_stage = FirstStage(self._entries[0], self._epoch, links)
         self._engine.start(first_stage, layout.blocks, layout.depth, limits)
+        return first_stage
 
     def _log_idle(self, names: Iterable[str]) -> None:
         for name in names:

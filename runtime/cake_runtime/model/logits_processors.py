@@ -156,10 +156,10 @@ def _row_biases(chunks: Sequence[Chunk], vocabulary: int) -> Iterator[tuple[int,
 
 
 def _coordinates(
-    tokens_by_row: Iterable[tuple[int, list[int]]],
+    tokens_by_row: Iterable[tuple[int, Sequence[int]]],
 ) -> tuple["array[int]", "array[int]"]:
     rows, columns = array("q"), array("q")
     for row, tokens in tokens_by_row:
         rows += array("q", [row]) * len(tokens)
-        columns.fromlist(tokens)
+        columns += array("q", tokens)
     return rows, columns

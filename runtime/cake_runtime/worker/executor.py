@@ -15,6 +15,8 @@ from concurrent.futures import Executor, Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
+from msgspec.structs import replace
+
 from cake_planner.errors import CakeError
 from cake_runtime.batch import StepResult
 from cake_runtime.link.connection import PEER_PATH, Link, LinkLost, dial
@@ -25,6 +27,7 @@ from cake_runtime.link.messages import (
     BatchFailed,
     Cancel,
     Forward,
+    Hop,
     Loaded,
     LoadProgress,
     Message,
@@ -35,10 +38,11 @@ from cake_runtime.link.messages import (
 from cake_runtime.link.tls import Credentials
 from cake_runtime.model.errors import is_out_of_memory
 from cake_runtime.telemetry.worker import StageSpan
+from cake_runtime.worker.delta_decoder import DeltaDecoder
 from cake_runtime.worker.previous_step import PreviousStep
 from cake_runtime.worker.stage_runner import StageRunner
 from cake_runtime.worker.utilization import BusyTimer, busy_shares
-from cake_runtime.worker.validation import check_assignment, check_batch, is_only_stage
+from cake_runtime.worker.validation import check_assignment, check_batch, is_only_stage, require
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +83,10 @@ class StageExecutor:
         self._compute = compute
         self._loop = asyncio.get_running_loop()
         self._hops = {hop.layers.first: hop for hop in assign.hops}
+        self._decoders = {
+            first: DeltaDecoder(assign, self._shape, self._is_last(hop))
+            for first, hop in self._hops.items()
+        }
         self._links = {_TO_MASTER: master}
         self._serving = self._withdrawn = False
         self._task = asyncio.create_task(self._load_and_serve())
@@ -100,8 +108,14 @@ class StageExecutor:
         """Queues a batch. Batches leave in the order they came, which the KV cache relies on."""
         if not self._serving or batch.epoch != self._assign.epoch:
             return
+        if batch.delta:
+            require(batch.layer in self._decoders, "its layer is not here")
+            batch = replace(batch, chunks=self._decoders[batch.layer].decode(batch.delta))
         if not self._queue_space.acquire(blocking=False):
             raise BadFrame(f"a frame was refused: {MAX_QUEUED_BATCHES} batches are waiting")
+        if batch.dropped:
+            self._compute.submit(self._skip_batch, batch)
+            return
         upload = self._threads.start_upload(self._upload, batch) if self._threads else None
         self._compute.submit(self._compute_batch, batch, upload, self._stage_span(batch))
 
@@ -149,8 +163,14 @@ class StageExecutor:
 
     def _upload(self, batch: Forward) -> Any:
         self._stop_if_withdrawn()
-        check_batch(batch, self._assign, self._shape)
+        is_checked = batch.delta and self._decoders[batch.layer].is_sound
+        check_batch(batch, self._assign, self._shape, not is_checked)
         return self._runner.upload(batch)
+
+    def _skip_batch(self, batch: Forward) -> None:
+        """Runs on the compute thread, only to keep its place among the batches."""
+        self._queue_space.release()
+        self._in_order(self._pass_delta_on, batch)
 
     def _compute_batch(
         self, batch: Forward, upload: Future[Any] | None, span: StageSpan | None
@@ -166,6 +186,7 @@ class StageExecutor:
             hidden = threads.take_upload(upload) if threads and upload else self._upload(batch)
             self._stop_if_withdrawn()
             if batch.batch in self._cancelled:
+                self._in_order(self._pass_delta_on, batch)
                 return
             output = self._execute(batch, hidden)
         except _Withdrawn:
@@ -177,11 +198,14 @@ class StageExecutor:
         finally:
             self._timer.stop()
             self.active_at = time.monotonic()
-        # Tokens and failures go the same way as activations, so that none overtakes another.
-        if threads:
-            threads.start_download(self._send_output, batch, output, span, began)
+        self._in_order(self._send_output, batch, output, span, began)
+
+    def _in_order(self, send: Callable[..., None], *arguments: Any) -> None:
+        """All that leaves goes the same way as activations, so that nothing overtakes them."""
+        if self._threads:
+            self._threads.start_download(send, *arguments)
         else:
-            self._send_output(batch, output, span, began)
+            send(*arguments)
 
     def _execute(self, batch: Forward, hidden: Any) -> Any:
         layers = self._hops[batch.layer].layers
@@ -206,6 +230,7 @@ class StageExecutor:
         if isinstance(output, WorkerFailure):
             log.error("A batch failed: %s", output.message)
             self._post(_TO_MASTER, BatchFailed(batch.epoch, batch.batch, output.message))
+            self._pass_delta_on(batch)
             if span:
                 span.report_failure(output)
             return
@@ -216,11 +241,23 @@ class StageExecutor:
         if isinstance(output, StepResult):
             self._post(_TO_MASTER, Sampled.of(batch, output, stamp, seconds))
         else:
-            layer = hop.layers.last + 1
-            onward = Forward(batch.epoch, batch.batch, layer, batch.chunks, output, stamp, seconds)
+            layer, chunks = hop.layers.last + 1, [] if batch.delta else batch.chunks
+            onward = replace(
+                batch, layer=layer, chunks=chunks, hidden=output, stamp=stamp, seconds=seconds
+            )
             self._post(hop.next_host, onward)
         if span:
             span.report(hop.layers)
+
+    def _pass_delta_on(self, batch: Forward) -> None:
+        """Later deltas build on this batch's, so it goes on without the batch."""
+        if batch.delta and not self._is_last(hop := self._hops[batch.layer]):
+            layer = hop.layers.last + 1
+            onward = Forward(batch.epoch, batch.batch, layer, [], delta=batch.delta, dropped=True)
+            self._post(hop.next_host, onward)
+
+    def _is_last(self, hop: Hop) -> bool:
+        return hop.layers.last == self._shape.layer_count - 1
 
     def _post(self, host: str, message: Message) -> None:
         """Sends a message from a thread other than the event loop's."""

@@ -5,6 +5,7 @@ activations are one number wide, and there are no sockets, because deltas change
 """
 
 import asyncio
+import gc
 import random
 import statistics
 import time
@@ -208,9 +209,11 @@ async def _measure(settings: LogitsSettings | None) -> list[_Pipeline]:
 def hop() -> Iterator[Row]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Only this thread's time is counted.
+    gc.disable()  # A collection would charge the lists of whole chunks to whatever runs next.
     try:
         results = {case: asyncio.run(_measure(settings)) for case, settings in _CASES.items()}
     finally:
+        gc.enable()
         torch.set_num_threads(threads)
     for case, (ours, whole) in results.items():
         what = f"{REQUESTS} requests at {TOKENS:,} tokens with {case}"

@@ -12,6 +12,7 @@ from transformers.utils import logging
 from benchmarks import cost, q4_k_m, speed
 from benchmarks.fairness import fairness
 from benchmarks.gateway import gateway
+from benchmarks.hop import hop
 from benchmarks.peers import THREADS, machine_limits
 from benchmarks.rows import HEADER
 from benchmarks.start import start
@@ -25,6 +26,7 @@ SUITES = {
         *(speed.large, speed.transformers, speed.split),
         *(speed.pipeline, speed.prefix, speed.speculation, speed.master),
         *(cost.memory, cost.quality, speed.growth, telemetry, fairness, start, gateway),
+        hop,
     )
 }
 

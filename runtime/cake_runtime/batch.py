@@ -183,6 +183,8 @@ class Chunk:
     request: int = 0
     """A number that the request's chunks share, so that only their changes are sent. With 0, the
     chunk is sent whole."""
+    speculative: bool = False
+    """Whether the first token is a guess, which the request's previous chunk verifies."""
 
     @property
     def end(self) -> int:

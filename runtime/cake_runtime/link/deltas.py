@@ -35,6 +35,7 @@ class ChunkDelta(msgspec.Struct, array_like=True, gc=False):
     blocks: Splice
     window_blocks: tuple[_Count, Splice] | None
     """The splice applies once that many blocks have left the table's start."""
+    speculative: bool = False
 
 
 class Settings(msgspec.Struct, array_like=True, gc=False):
@@ -135,6 +136,7 @@ def _chunk_delta(request: int, sent: _Sent, chunk: Chunk) -> ChunkDelta:
         chunk.trace,
         _splice(sent.blocks, chunk.blocks),
         window,
+        chunk.speculative,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal
 
 from cake_planner.batching import MAX_BATCH_SAMPLES, blocks_for
@@ -51,6 +52,8 @@ class Request:
     window_table: WindowTable | None = None
     long_rope: bool = False
     guesses: Guesses = field(default_factory=Guesses)
+    number: int = field(default_factory=count(1).__next__)
+    """It tells the stages which chunks belong together."""
 
     @property
     def unsent(self) -> int:
@@ -110,17 +113,21 @@ class ScheduledBatch:
     def add(
         self, request: Request, tokens: list[int], samples: int, follows: int | None = None
     ) -> None:
-        pending = request.guesses.tokens[: 0 if follows is not None else max(1 - request.unsent, 0)]
+        pending = request.guesses.tokens[: 1 - request.unsent] if self.speculative else []
         start, request.sent = request.sent, request.sent + len(tokens)
         blocks = request.block_table[: blocks_for(request.sent)]
         chunk = Chunk(
             tokens, start, blocks, samples, request.sampling, request.state_slot, follows=follows
         )
-        chunk.long_rope = request.long_rope
+        chunk.long_rope, chunk.request = request.long_rope, request.number
+        chunk.speculative = self.speculative
         if request.window_table:
             chunk.window_blocks = request.window_table.through(request.sent)
         if state := request.logits_state:
-            chunk.steering = state.params(pending, chunk.drafts) if samples else None
+            if pending or (chunk.drafts and state.has_grammar):
+                chunk.steering = state.params(pending, chunk.drafts)
+            elif samples:  # A subclass that was written for release 0.1.0 takes no arguments.
+                chunk.steering = state.params()
             chunk.scoring = state.scoring(start, request.sent)
             self.scored += chunk.scored
         self.chunks.append(chunk)

@@ -85,7 +85,7 @@ class ForwardBatch:
 
 
 def _page(
-    chunks: Sequence[Chunk], tables: Sequence[list[int]], block_tables: "array[int]"
+    chunks: Sequence[Chunk], tables: Sequence[Sequence[int]], block_tables: "array[int]"
 ) -> tuple["array[int]", "array[int]"]:
     """Appends the chunks' tables to `block_tables`, and returns the slot mapping and the spans."""
     slot_mapping, spans = array("i"), array("i")

@@ -95,6 +95,7 @@ class DeltaDecoder:
             window_blocks=window,
             long_rope=change.long_rope,
             request=change.request,
+            speculative=change.speculative,
         )
 
     def _complete(self, held: _Held, change: SamplerDelta, chunk: Chunk) -> None:

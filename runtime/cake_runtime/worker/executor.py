@@ -39,6 +39,7 @@ from cake_runtime.link.tls import Credentials
 from cake_runtime.model.errors import is_out_of_memory
 from cake_runtime.telemetry.worker import StageSpan
 from cake_runtime.worker.delta_decoder import DeltaDecoder
+from cake_runtime.worker.guess_checker import GuessChecker
 from cake_runtime.worker.previous_step import PreviousStep
 from cake_runtime.worker.stage_runner import StageRunner
 from cake_runtime.worker.utilization import BusyTimer, busy_shares
@@ -80,6 +81,7 @@ class StageExecutor:
         self._runner, self._shape = runner, runner.shape
         self._threads = runner.transfer_threads
         self._previous_step = PreviousStep() if is_only_stage(assign, self._shape) else None
+        self._guess_checker = GuessChecker()
         self._compute = compute
         self._loop = asyncio.get_running_loop()
         self._hops = {hop.layers.first: hop for hop in assign.hops}
@@ -185,7 +187,7 @@ class StageExecutor:
         try:
             hidden = threads.take_upload(upload) if threads and upload else self._upload(batch)
             self._stop_if_withdrawn()
-            if batch.batch in self._cancelled:
+            if batch.batch in self._cancelled or self._is_refuted(batch):
                 self._in_order(self._pass_delta_on, batch)
                 return
             output = self._execute(batch, hidden)
@@ -200,6 +202,11 @@ class StageExecutor:
             self.active_at = time.monotonic()
         self._in_order(self._send_output, batch, output, span, began)
 
+    def _is_refuted(self, batch: Forward) -> bool:
+        """The master finds the same in the earlier result, and so expects none for this batch."""
+        is_last = self._is_last(self._hops[batch.layer])
+        return is_last and all(map(self._guess_checker.refutes, batch.chunks))
+
     def _in_order(self, send: Callable[..., None], *arguments: Any) -> None:
         """All that leaves goes the same way as activations, so that nothing overtakes them."""
         if self._threads:
@@ -210,7 +217,10 @@ class StageExecutor:
     def _execute(self, batch: Forward, hidden: Any) -> Any:
         layers = self._hops[batch.layer].layers
         if not self._previous_step:
-            return self._runner.execute(layers, batch, hidden)
+            output = self._runner.execute(layers, batch, hidden)
+            if isinstance(output, StepResult):
+                self._guess_checker.record(batch.chunks, output.tokens)
+            return output
         self._previous_step.begin(batch)
         result = self._runner.execute(layers, batch, hidden)
         self._previous_step.end(result.tokens)

@@ -15,6 +15,7 @@ from cake_runtime.master.draft_scheduler import DraftScheduler
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.scheduler import Request, Scheduler
+from cake_runtime.worker.guess_checker import GuessChecker
 from cake_runtime.worker.previous_step import PreviousStep
 from tests.runtime.fakes import SHAPE, PagedHistory, expected_reply, next_token
 
@@ -77,6 +78,7 @@ class Stages:
         self.is_frozen = self.is_lost = False
         self._engine, self._model, self._costs, self._link = engine, model, (step, row), link
         self._cancelled, self._previous, self._arrival = set(), PreviousStep(), 0
+        self._checker = GuessChecker()
 
     def send_batch(self, batch_id, chunks):
         self.sent.append(frame := decode(encode(Forward((0, 0), batch_id, 0, chunks))))
@@ -92,7 +94,9 @@ class Stages:
 
     def _arrive(self, frame, stage):
         def job():
-            if self.is_lost or self.is_frozen or frame.batch in self._cancelled:
+            is_last = stage + 1 == len(self.stages)
+            is_refuted = is_last and all(map(self._checker.refutes, frame.chunks))
+            if self.is_lost or self.is_frozen or frame.batch in self._cancelled or is_refuted:
                 self.dropped += 1
                 return None
             (step, row), began = self._costs, asyncio.get_running_loop().time()
@@ -105,6 +109,7 @@ class Stages:
             self._previous.begin(frame)
             result = replace(self._model(frame.chunks), seconds=frame.seconds)
             self._previous.end(result.tokens)
+            self._checker.record(frame.chunks, result.tokens)
             return self._later(self._return, frame.batch, result)
 
         self.stages[stage].submit(self, job)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cake_runtime.master.step_costs import StepCosts
+from cake_runtime.worker.guess_checker import GuessChecker
 from tests.runtime.fakes import expected_reply
 from tests.runtime.master.simulation import Cluster, simulate
 
@@ -105,6 +106,13 @@ def test_idle_stages_verify_further_guesses_and_drop_those_behind_a_wrong_one():
     waiting, other = run({"step": 0.012}, pipelined_speculation=False, **FOUR)
     assert waiting / pipelined > 1.2
     assert cluster.stages.dropped > 20 and not other.stages.dropped
+
+
+def test_the_last_stage_drops_a_refuted_batch_and_so_leaves_its_device_to_the_draft(monkeypatch):
+    options = {"draft": CPU_DRAFT | {"step": 0.025, "beside": 1}, "stages": 2, **CPU}
+    dropping = run(**options)[0]
+    monkeypatch.setattr(GuessChecker, "refutes", lambda *_: False)
+    assert run(**options)[0] > 1.03 * dropping
 
 
 def test_ngram_guesses_are_pipelined_too(monkeypatch):

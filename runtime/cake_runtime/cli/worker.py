@@ -9,12 +9,15 @@ import socket
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from cake_planner.errors import CakeError
+from cake_planner.model.checkpoint import Checkpoint
+from cake_planner.model.hub import read_model
 from cake_planner.schema.master_status import LINK_PORT
 from cake_planner.schema.spec import is_hub_id
 from cake_planner.schema.topology import WorkerEntry, parse_topology
@@ -33,6 +36,8 @@ from cake_runtime.weights.folder import record_whole, was_whole
 from cake_runtime.worker.model_wait import wait_for_model
 
 if TYPE_CHECKING:
+    from cake_runtime.telemetry.worker import WorkerTelemetry
+    from cake_runtime.worker.cards.children import Children
     from cake_runtime.worker.link_server import WorkerServer
 
 log = logging.getLogger(__name__)
@@ -117,33 +122,67 @@ def worker(
 
     log.info("Starting: %s", name)
     import_model_code()
-    from cake_runtime.worker.link_server import WorkerServer
-    from cake_runtime.worker.stage_devices import open_runner, stage_devices
+    server, children, first = _open(name, model, checkpoint, host, credentials, telemetry)
 
-    with long_lived():  # This imports the model's family.
-        stages = stage_devices(host.chosen_device, host.tensor_parallel)
-        first, *more = (open_runner(model, host.revision, ranks, checkpoint) for ranks in stages)
-    if model and not checkpoint and first.shape and not first.shape.revision:
-        record_whole(model)
-    devices = [runner.describe() for runner in (first, *more)]
-    products = ", ".join(device.product for device in devices)
-    log.info("%s listens on %s, with %s", name, address_of(listener), products)
-    if discoverable and not can_respond:
-        log.info("Discovery needs a non-loopback IPv4 address; list this worker in a topology")
-    dtype = None if host.dtype == "auto" else host.dtype
-    server = WorkerServer(name, first, credentials, more, dtype, telemetry)
-
-    async def announce() -> None:
+    async def announce(devices: list[DeviceReport]) -> None:
         if responder and key:
             await responder.answer(
                 _discovery_reply(key, name, port, devices),
                 has_master=lambda: server.seconds_without_master() < _BETWEEN_ROUTES_SECONDS,
             )
 
-    asyncio.run(_serve(server, listener, probes, announce, host.drain_seconds))
+    async def run() -> None:
+        async with children.running() as more:
+            await serve([first, *more])
+
+    async def serve(devices: list[DeviceReport]) -> None:
+        telemetry.gpus.extend(device.id for device in devices[1:] if device.kind != "cpu")
+        products = ", ".join(device.product for device in devices)
+        log.info("%s listens on %s, with %s", name, address_of(listener), products)
+        if discoverable and not can_respond:
+            log.info("Discovery needs a non-loopback IPv4 address; list this worker in a topology")
+        await _serve(server, listener, probes, partial(announce, devices), host.drain_seconds)
+
+    asyncio.run(run())
     # Skips the normal teardown: a worker has no state to save, and its compute thread may be
     # blocked in a download.
     exit_now(0)
+
+
+def _open(
+    name: str,
+    model: str | None,
+    checkpoint: Checkpoint | None,
+    host: HostOptions,
+    credentials: Credentials | None,
+    telemetry: "WorkerTelemetry",
+) -> tuple["WorkerServer", "Children", DeviceReport]:
+    """Opens the first card, while the processes of the others start."""
+    from cake_runtime.worker.cards.child import ChildSpec
+    from cake_runtime.worker.cards.children import Children
+    from cake_runtime.worker.link_server import WorkerServer
+    from cake_runtime.worker.stage_devices import open_runner, stage_devices
+
+    with long_lived():  # This imports the model's family.
+        stages, is_new = stage_devices(host.chosen_device, host.tensor_parallel), not checkpoint
+        checkpoint = checkpoint or (read_model(model, host.revision) if model else None)
+        spec = ChildSpec(
+            worker=name,
+            model=model,
+            revision=checkpoint.revision if checkpoint else None,  # A branch may move.
+            dtype=None if host.dtype == "auto" else host.dtype,
+            cluster_key=host.cluster_key,
+            log_level=log.getEffectiveLevel(),
+        )
+        children = Children(spec, stages)
+        children.start()
+        runner = open_runner(model, host.revision, stages[0], checkpoint)
+    if model and is_new and not spec.revision:
+        record_whole(model)
+    server = WorkerServer(
+        name, runner, credentials, (), spec.dtype, telemetry, None, children, children.folder
+    )
+    return server, children, runner.describe()
 
 
 def _is_restart(model: str, worker_options: WorkerOptions) -> bool:

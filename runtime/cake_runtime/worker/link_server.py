@@ -6,9 +6,9 @@ import math
 import secrets
 import socket
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,13 +25,13 @@ from cake_runtime.link.connection import (
     PEER_PATH,
     UNUSED_PARAMETER,
     Link,
-    LinkLost,
-    accept,
+    dial,
 )
 from cake_runtime.link.messages import (
     Assignment,
     BadFrame,
     BatchMessage,
+    DeviceReport,
     Message,
     ModelOffer,
     RangeData,
@@ -45,7 +45,11 @@ from cake_runtime.telemetry.instruments import metrics_route
 from cake_runtime.telemetry.worker import WorkerTelemetry
 from cake_runtime.throttled_log import ThrottledLog
 from cake_runtime.weights.master_origin import MasterOrigin
+from cake_runtime.worker.cards.children import Children
+from cake_runtime.worker.cards.siblings import IPC_PATH, Siblings
+from cake_runtime.worker.cards.sockets import listen_unix, socket_path
 from cake_runtime.worker.executor import StageExecutor
+from cake_runtime.worker.link_handler import link_handler
 from cake_runtime.worker.prefetch import prefetch
 from cake_runtime.worker.stage_runner import StageRunner
 
@@ -57,7 +61,11 @@ _QUIET_SECONDS = 3.0
 
 
 class WorkerServer:
-    """Serves one GPU. Each of `more_cards` gets a server of its own, under a path on this port."""
+    """Serves one card, and under further paths of its port the worker's others and a draft model.
+
+    Those are either `children`, or `more_cards` and `draft`, which stay in this process. `folder`
+    has the private sockets of the cards that are processes.
+    """
 
     def __init__(
         self,
@@ -68,6 +76,8 @@ class WorkerServer:
         dtype: str | None = None,
         telemetry: WorkerTelemetry | None = None,
         draft: StageRunner[Any, Any] | None = None,
+        children: Children | None = None,
+        folder: str = "",
     ) -> None:
         self._telemetry = telemetry = telemetry or WorkerTelemetry({})
         if (device := runner.describe()).kind != "cpu":
@@ -85,6 +95,8 @@ class WorkerServer:
         self._process = secrets.token_hex(8)
         self._runner = runner
         self._compute = ThreadPoolExecutor(1, "compute")
+        self._children, self._folder = children, folder
+        self._siblings = Siblings(folder, runner.ipc if device.ranks == 1 else None, self._compute)
         self._master_lock = asyncio.Lock()
         self._executor: StageExecutor | None = None
         self._held: Assignment | None = None
@@ -94,24 +106,47 @@ class WorkerServer:
         self._contact_at = -math.inf
         self._warnings = ThrottledLog(log)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the last assignment had no layers."""
+        return bool(self._held and not self._held.hops)
+
     def seconds_without_master(self) -> float:
         """The time since a master was last in contact, which is infinite if none has been."""
         return 0.0 if self._master_lock.locked() else time.monotonic() - self._contact_at
 
     def busy(self) -> bool:
         """Whether a batch ran in the last few seconds. A worker cannot know if more will follow."""
+        if self._children and self._children.busy():
+            return True
         executors = (card._executor for card in self._cards.values() if card._executor)
         return any(time.monotonic() - executor.active_at < _QUIET_SECONDS for executor in executors)
 
-    def serving_links(self, listener: socket.socket) -> AbstractAsyncContextManager[None]:
+    @asynccontextmanager
+    async def serving_links(self, listener: socket.socket) -> AsyncIterator[None]:
         app = web.Application()
         for prefix, card in self._cards.items():
-            app.router.add_get(prefix + MASTER_PATH, _link_handler(card._serve_master))
+            app.router.add_get(prefix + MASTER_PATH, link_handler(card._serve_master))
             app.router.add_get(prefix + PEER_PATH, card._accept_peer)
         if draft := self._draft:
-            app.router.add_get(DRAFT_PREFIX + MASTER_PATH, _link_handler(draft._serve_master))
+            app.router.add_get(DRAFT_PREFIX + MASTER_PATH, link_handler(draft._serve_master))
+        if self._children:
+            app.add_routes(self._children.routes(self._describe))
         tls = self._credentials.server if self._credentials else None
-        return serving(app, listener, tls, MAX_LINKS * len(self._cards))
+        private = self._folder and listen_unix(socket_path(self._folder, ""))
+        async with (
+            self.serving_privately(private) if private else nullcontext(),
+            serving(app, listener, tls, MAX_LINKS * self._card_count),
+        ):
+            yield
+
+    def serving_privately(self, listener: socket.socket) -> AbstractAsyncContextManager[None]:
+        """Serves the worker's other processes, on a Unix socket."""
+        app = web.Application()
+        app.router.add_get(MASTER_PATH, link_handler(self._serve_master))
+        app.router.add_get(PEER_PATH, link_handler(self._serve_peer))
+        app.router.add_post(IPC_PATH, self._siblings.take_ipc_offer)
+        return serving(app, listener, max_connections=MAX_LINKS)
 
     def serving_probes(self, listener: socket.socket) -> AbstractAsyncContextManager[None]:
         async def health(_: web.Request) -> web.Response:
@@ -122,7 +157,15 @@ class WorkerServer:
         app.add_routes([metrics_route(self._telemetry.exposition)])
         return serving(app, listener, max_connections=MAX_LINKS)
 
-    async def _serve_master(self, master: Link) -> None:
+    @property
+    def _card_count(self) -> int:
+        return len(self._cards) + (len(self._children.cards) if self._children else 0)
+
+    def _describe(self) -> DeviceReport:
+        device = self._runner.describe()
+        return self._children.without_draft(device, bool(self._held)) if self._children else device
+
+    async def _serve_master(self, master: Link, request: web.Request) -> None:
         # The heartbeat closes the link of a master that is gone. If a new master could take over
         # instead, two live masters would take the worker from each other for ever.
         try:
@@ -136,7 +179,7 @@ class WorkerServer:
             self._release_timer.cancel()
         try:
             with self._origin.through(master):
-                await self._handle_master(master)
+                await self._handle_master(master, request.host)
         finally:
             self._contact_at, loop = time.monotonic(), asyncio.get_running_loop()
             self._release_timer = loop.call_later(KEEP_WEIGHTS_SECONDS, self._release)
@@ -145,11 +188,10 @@ class WorkerServer:
             finally:
                 self._master_lock.release()
 
-    async def _handle_master(self, master: Link) -> None:
-        device, cards = self._runner.describe(), len(self._cards)
+    async def _handle_master(self, master: Link, own_host: str) -> None:
         master.send(
             WorkerReport(
-                *(self._name, self._own_shape, device, cards),
+                *(self._name, self._own_shape, self._describe(), self._card_count),
                 async_scheduling=self._runner.async_scheduling,
                 prefetch=True,
                 feature_level=FEATURE_LEVEL,
@@ -172,15 +214,26 @@ class WorkerServer:
                 case Assignment():
                     await self._withdraw()
                     self._check(message, has_model)
-                    self._held = message
-                    if message.run:
-                        self._telemetry.join(message.run)
-                    stage_span = partial(self._telemetry.stage_span, self._name)
-                    self._executor = StageExecutor(
-                        message, master, self._runner, self._compute, self._credentials, stage_span
-                    )
+                    await self._take(message, master, own_host)
                 case _:
                     self._submit(message)
+
+    async def _take(self, assign: Assignment, master: Link, own_host: str) -> None:
+        if self._children and not (self._held and _memory_of(self._held) == _memory_of(assign)):
+            await self._children.stop_unused_draft()  # A new plan may count on its memory.
+        self._held = assign
+        if assign.run:
+            self._telemetry.join(assign.run)
+
+        def dial_peer(host: str) -> AbstractAsyncContextManager[Link]:
+            if self._folder and (path := self._siblings.find(host, own_host)):
+                return self._siblings.dial(path, host, assign)
+            return dial(host, PEER_PATH, self._credentials)
+
+        stage_span = partial(self._telemetry.stage_span, self._name)
+        self._executor = StageExecutor(
+            assign, master, self._runner, self._compute, self._credentials, stage_span, dial_peer
+        )
 
     def _check(self, assign: Assignment, has_model: bool) -> None:
         if not has_model:
@@ -202,9 +255,9 @@ class WorkerServer:
             self._warnings.warning(
                 f"The master at {request.remote} does not use this worker: {cause}"
             )
-        return await _link_handler(self._serve_peer)(request)
+        return await link_handler(self._serve_peer)(request)
 
-    async def _serve_peer(self, peer: Link) -> None:
+    async def _serve_peer(self, peer: Link, _: web.Request) -> None:
         while True:
             self._submit(await peer.receive())
 
@@ -232,19 +285,7 @@ class WorkerServer:
             self._compute.submit(self._runner.load, self._held, lambda *_: None)
 
 
-def _link_handler(
-    serve: Callable[[Link], Awaitable[None]],
-) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        async with accept(request) as link:
-            try:
-                await serve(link)
-            except LinkLost as error:
-                log.debug("The link from %s ended: %s", request.remote, error)
-            except (BadFrame, CakeError) as error:
-                log.warning("Closing the link from %s: %s", request.remote, error)
-                link.send(WorkerFailure(getattr(error, "reason", "BadFrame"), str(error)))
-        assert isinstance(link.socket, web.WebSocketResponse)
-        return link.socket
-
-    return handle
+def _memory_of(assign: Assignment) -> object:
+    """All that decides how much memory an assignment takes."""
+    layers = [hop.layers for hop in assign.hops]
+    return layers, assign.workload, assign.blocks, assign.batch_tokens, assign.offloaded

@@ -1,7 +1,6 @@
 """Loads a worker's layers and runs batches through them. Every call here may block."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -34,10 +33,10 @@ from cake_runtime.weights.master_origin import cached_as, checkpoint_of
 from cake_runtime.weights.origins import Origin
 from cake_runtime.weights.source import CheckpointWeights
 from cake_runtime.worker.device import choose_device, device_report, enter_device, load_lock
+from cake_runtime.worker.ipc import CudaIpc, foreign_handle
 from cake_runtime.worker.stage_runner import StageRunner
 from cake_runtime.worker.transfer_threads import TransferThreads
-from cake_runtime.worker.watchdog import Watchdog
-from cake_telemetry.sdk import exit_now
+from cake_runtime.worker.watchdog import Watchdog, exit_for_restart
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +94,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
         self._weights_lock = threading.Lock()
         """Makes a load wait for a prefetch that has been cancelled but has not noticed yet."""
         self._report = device_report(self._device)
-        self._watchdog = Watchdog(self._device.type == "cuda", _exit_for_restart)
+        self._watchdog = Watchdog(self._device.type == "cuda", exit_for_restart)
         self._transfers: Transfers | None = None
         if self._device.type == "cuda":
             self._overlap_transfers()
@@ -124,6 +123,8 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
         # If the master names no identity, the weights must at least stay what they were.
         expected = assign.identity or model.weights.identity
         with self._weights_lock, self._exit_on_gpu_failure():
+            if self.ipc:
+                self.ipc.reset(assign)
             try:
                 self._load(model, assign, parts, expected, progress)
             except CakeError:
@@ -221,6 +222,8 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
         if self._transfers is None:
             return _tensor(batch.hidden)
         with self._upload_watchdog.step(), self._exit_on_gpu_failure():
+            if self.ipc and (uploaded := self.ipc.upload(batch)) is not None:
+                return uploaded
             return self._transfers.upload(_tensor(batch.hidden))
 
     def execute(
@@ -233,6 +236,8 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
                 self.transfer_threads.step_launched()  # The GPU is still computing the layers.
             if self._stage.has_head(layers):
                 return sample(output, batch.chunks)
+            if self.ipc and (handle := self.ipc.download(batch, layers.last + 1, output)):
+                return _activations(output, handle)
             return self._transfers.download(output) if self._transfers else _activations(output)
 
     def download(self, hidden: Activations | _PendingDownload) -> Activations:
@@ -243,10 +248,11 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
 
     def _overlap_transfers(self) -> None:
         self._transfers = Transfers(self._device)
+        self.ipc = CudaIpc(self._device, self._transfers)
         self.transfer_threads = TransferThreads()
         # Each thread needs a watchdog of its own.
-        self._upload_watchdog = Watchdog(True, _exit_for_restart)
-        self._download_watchdog = Watchdog(True, _exit_for_restart)
+        self._upload_watchdog = Watchdog(True, exit_for_restart)
+        self._download_watchdog = Watchdog(True, exit_for_restart)
 
     @contextmanager
     def _exit_on_gpu_failure(self) -> Iterator[None]:
@@ -259,21 +265,17 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
                 if self._device.type == "cuda":
                     torch.cuda.synchronize(self._device)
             except RuntimeError as error:
-                _exit_for_restart(f"the GPU has failed ({error}); if that recurs, try --eager")
+                exit_for_restart(f"the GPU has failed ({error}); if that recurs, try --eager")
             raise
 
 
-def _exit_for_restart(cause: str) -> None:
-    """Exits. The master sees the links close, and replays its requests once the worker is back."""
-    log.critical("This worker exits, because %s", cause)
-    exit_now(os.EX_TEMPFAIL)
-
-
 def _tensor(hidden: Activations) -> Tensor:
+    if hidden.handle:
+        raise foreign_handle()
     return torch.frombuffer(hidden.data, dtype=getattr(torch, hidden.dtype)).view(hidden.shape)
 
 
-def _activations(hidden: Tensor) -> Activations:
+def _activations(hidden: Tensor, handle: bytes = b"") -> Activations:
     dtype = str(hidden.dtype).removeprefix("torch.")
-    data = bytearray(hidden.contiguous().view(torch.uint8).numpy().data)
-    return Activations(dtype, (hidden.shape[0], hidden.shape[1]), data)  # type: ignore[arg-type]
+    data = bytearray(b"" if handle else hidden.contiguous().view(torch.uint8).numpy().data)
+    return Activations(dtype, (hidden.shape[0], hidden.shape[1]), data, handle)  # type: ignore[arg-type]

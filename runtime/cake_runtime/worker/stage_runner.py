@@ -4,7 +4,7 @@ benchmarks fake it."""
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from cake_planner.layers import LayerRange
 from cake_planner.model.shape import ModelShape
@@ -13,6 +13,9 @@ from cake_runtime.link.messages import Activations, Assignment, DeviceReport, Fo
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.origins import Origin
 from cake_runtime.worker.transfer_threads import TransferThreads
+
+if TYPE_CHECKING:
+    from cake_runtime.worker.ipc import CudaIpc
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
@@ -28,6 +31,8 @@ class StageRunner(ABC, Generic[Input, Output]):
     """None until a runner without a model has accepted one."""
     transfer_threads: TransferThreads | None = None
     """Where `upload` and `download` run. None runs them on the compute thread."""
+    ipc: "CudaIpc | None" = None
+    """How activations pass to and from the worker's other cards. None is through the host."""
     async_scheduling = True
     """Whether the master may send a step before it has seen the previous step's tokens."""
     lost_paths: Mapping[str, str] = MappingProxyType({})

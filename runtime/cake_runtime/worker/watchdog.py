@@ -3,10 +3,17 @@
 The link's heartbeat cannot, because the event loop answers pings whatever the compute thread does.
 """
 
+import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
+
+from cake_telemetry.sdk import exit_now
+
+log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 STILL_TICKS = 8
@@ -14,6 +21,12 @@ STILL_TICKS = 8
 GPU_TICKS = 120
 """CUDA spins while it waits, even for a GPU that is stuck, so a GPU step has a time limit too."""
 _STILL_SHARE = 0.02
+
+
+def exit_for_restart(cause: str) -> NoReturn:
+    """Exits. The master sees the links close, and replays its requests once the worker is back."""
+    log.critical("This worker exits, because %s", cause)
+    exit_now(os.EX_TEMPFAIL)
 
 
 class Watchdog:

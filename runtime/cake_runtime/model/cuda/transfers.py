@@ -1,13 +1,15 @@
-"""Copies activations between pinned memory and a GPU, overlapped with the compute stream.
+"""Copies activations to and from a GPU, overlapped with the compute stream.
 
 torch's pinned-memory allocator never reuses a buffer before the copies that use it have finished.
 Its device allocator must be told about a second stream, with `record_stream`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from cake_runtime.model.cuda.ipc_buffer import IpcBuffer
 
 
 class Transfers:
@@ -26,6 +28,23 @@ class Transfers:
         uploaded.record_stream(self._compute)
         self._up.synchronize()
         return uploaded
+
+    def read(
+        self, buffer: IpcBuffer, offset: int, shape: Sequence[int], dtype: torch.dtype
+    ) -> Tensor:
+        """Like `upload`, from another GPU."""
+        torch.cuda.set_device(self._device)
+        with torch.cuda.stream(self._up):
+            uploaded = torch.empty(shape, dtype=dtype, device=self._device)
+        buffer.read(offset, uploaded, self._up)
+        uploaded.record_stream(self._compute)
+        self._up.synchronize()
+        return uploaded
+
+    def write(self, buffer: IpcBuffer, offset: int, output: Tensor) -> None:
+        """Waits for compute and for the copy, so that the reader needs no event."""
+        buffer.write(offset, output.contiguous(), self._compute)
+        self._compute.synchronize()
 
     def download(self, output: Tensor) -> Callable[[], Tensor]:
         """Waits for compute, and returns a function that waits for the copy.

@@ -25,7 +25,9 @@ from torch import Tensor
 from cake_runtime.link.messages import Activations, Assignment, BadFrame, Epoch, Forward
 from cake_runtime.model.cuda.ipc_buffer import IpcBuffer
 from cake_runtime.model.cuda.transfers import Transfers
+from cake_runtime.worker.watchdog import Watchdog, exit_for_restart
 
+NO_IPC_VARIABLE = "CAKE_NO_CUDA_IPC"
 RING_BYTES = 16 << 20
 """Four batches of 512 tokens, at a hidden size of 4,096 in 16 bits."""
 _ALIGNMENT = 256
@@ -102,6 +104,8 @@ class CudaIpc:
             self._incoming.pop(key).buffer.close()
 
     def offer(self, epoch: Epoch, layer: int, folder: str) -> IpcOffer:
+        if os.environ.get(NO_IPC_VARIABLE):
+            raise IpcUnusable(f"{NO_IPC_VARIABLE} is set")
         if self._ring:
             raise IpcUnusable("this card's buffer serves another hop")
         self._offered, secret = None, secrets.token_bytes(16)
@@ -116,11 +120,11 @@ class CudaIpc:
         return offer
 
     def accept(self, offer: IpcOffer) -> None:
-        """Some hosts claim peer access and then copy wrongly, so this checks a known pattern."""
+        """Some hosts claim peer access and then copy wrongly or hang, so this tries a copy."""
         if stale := self._incoming.pop((offer.epoch, offer.layer), None):
             stale.buffer.close()
         probe = _probe(offer.secret)
-        with _as_unusable():
+        with _as_unusable(), Watchdog(True, _exit_on_hang).step():
             read = _shared_counter(offer.counter)
             buffer = IpcBuffer.open(self._device, offer.buffer)
             try:
@@ -167,6 +171,10 @@ class CudaIpc:
 
 def foreign_handle() -> BadFrame:
     return BadFrame("a frame was refused: its activations are not on another card of this worker")
+
+
+def _exit_on_hang(_: str) -> None:
+    exit_for_restart(f"a copy between two GPUs has hung; set {NO_IPC_VARIABLE}=1")
 
 
 def _probe(secret: bytes) -> Tensor:

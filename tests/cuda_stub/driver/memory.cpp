@@ -105,6 +105,42 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return enqueue(stream, known);
 }
 
+CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
+  return as_driver(cudaMalloc(reinterpret_cast<void**>(pointer), bytes));
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  const char *target = reinterpret_cast<char*>(to), *source = reinterpret_cast<char*>(from);
+  return as_driver(enqueue(stream, {target, target + bytes - 1, source, source + bytes - 1}));
+}
+
+// A handle holds only a size, so any process can open it, and every GPU has peer access.
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr pointer) {
+  auto found = allocations.find(reinterpret_cast<char*>(pointer));
+  if (found == allocations.end()) {
+    return as_driver(fault(cudaErrorInvalidValue, "an export of what is not an allocation"));
+  }
+  const size_t bytes = found->second.bytes;
+  memcpy(handle->reserved + CU_IPC_HANDLE_SIZE - sizeof bytes, &bytes, sizeof bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr* pointer, CUipcMemHandle handle, unsigned flags) {
+  size_t bytes;
+  memcpy(&bytes, handle.reserved + CU_IPC_HANDLE_SIZE - sizeof bytes, sizeof bytes);
+  if (!bytes || flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) {
+    return as_driver(fault(cudaErrorInvalidValue, "an IPC handle or flag that is not valid"));
+  }
+  return as_driver(allocate(reinterpret_cast<void**>(pointer), bytes, use_card()));
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr pointer) {
+  auto entry = allocations.extract(reinterpret_cast<char*>(pointer));
+  if (!entry) return as_driver(fault(cudaErrorInvalidValue, "a close of what is not open"));
+  munmap(reinterpret_cast<void*>(pointer), entry.mapped().bytes);
+  return CUDA_SUCCESS;
+}
+
 cudaError_t cudaMemsetAsync(void* pointer, int, size_t, cudaStream_t stream) {
   return enqueue(stream, {pointer});
 }

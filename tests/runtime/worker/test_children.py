@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
 import msgspec
@@ -97,6 +98,18 @@ async def test_a_card_that_freezes_is_a_lost_link_and_is_replaced(monkeypatch):
         async with dial(f"{host}/1", MASTER_PATH, None) as link:
             await echoes(link)
         assert first.returncode == -signal.SIGKILL
+
+
+async def test_a_silent_card_is_a_lost_link_even_if_it_is_not_replaced(monkeypatch):
+    monkeypatch.setattr(child, "POLL_SECONDS", 600)
+    async with worker(2) as (_, family, host):
+        quick = SimpleNamespace(HEARTBEAT_SECONDS=0.6)
+        monkeypatch.setattr("cake_runtime.worker.cards.sockets.connection", quick)
+        async with dial(f"{host}/1", MASTER_PATH, None) as link:
+            await echoes(link)
+            family.cards[0]._process.send_signal(signal.SIGSTOP)
+            await is_lost(link)
+        assert family.cards[0].running
 
 
 async def test_a_card_that_cannot_restart_ends_the_worker(order, monkeypatch):

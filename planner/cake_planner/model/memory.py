@@ -23,6 +23,9 @@ GPU of its own it takes all that is left."""
 WINDOW_BATCH_BLOCKS = 4 * MAX_BATCH_TOKENS // BLOCK_TOKENS
 """Windowed layers hold a prompt's chunks while they are in flight, in addition to its window."""
 
+CONTEXT_BYTES = 400 * MIB
+"""An estimate of the memory that each process's CUDA context takes."""
+
 DEFAULT_CONTEXT = 4096
 DEFAULT_CONCURRENCY = 4
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, starmap
@@ -36,6 +37,7 @@ from cake_runtime.master.placement import (
     memory_budgets,
     onto_cards,
     planned,
+    without_draft,
 )
 
 
@@ -116,14 +118,13 @@ def lay_out(
 ) -> RouteLayout:
     shape, workload = serving_config.shape, serving_config.workload
     history = history or SplitHistory()
-    if not any(cards[0].layers for cards in workers):
-        devices = {
-            card.name: _capped(devices[card.name], card) for cards in workers for card in cards
-        }
-    place = partial(_place, serving_config, workers, devices)
-    if serving_config.any_context:
-        workload = chosen_workload(lambda *a: place(*a)[1], workload, shape.max_context, history)
-    segments, budgets = place(workload, history)
+    free = without_draft(serving_config.draft_bytes, workers, devices)
+    place = partial(_place, serving_config, *free, devices)
+    with _naming_the_draft(serving_config, workers):
+        if serving_config.any_context:
+            most = shape.max_context
+            workload = chosen_workload(lambda *a: place(*a)[1], workload, most, history)
+        segments, budgets = place(workload, history)
     hops: dict[str, list[Hop]] = {}
     next_hosts = [*starmap(_next_host, pairwise(worker for worker, _ in segments)), ""]
     for (worker, layers), next_host in zip(segments, next_hosts, strict=True):
@@ -160,21 +161,26 @@ def lay_out(
 def _place(
     config: ServingConfig,
     workers: Sequence[Cards],
+    free: Devices,
     devices: Devices,
     workload: Workload,
     history: SplitHistory,
 ) -> tuple[Sequence[tuple[WorkerEntry, LayerRange]], dict[tuple[str, ...], MemoryBudget]]:
-    """Returns the segments in their order, and the budgets that they fit."""
+    """Returns the segments in their order, and the budgets that they fit.
+
+    `free` is what the draft model leaves of `devices`.
+    """
     shape, goals = config.shape, (config.objective, config.min_stages)
     if any(cards[0].layers for cards in workers):
-        placed = onto_cards(shape, workload, workers, devices)
+        placed = onto_cards(shape, workload, workers, free)
     else:
-        placed = planned(shape, workload, workers, devices, *goals, history)
+        free = {card.name: _capped(free[card.name], card) for cards in workers for card in cards}
+        placed = planned(shape, workload, workers, free, *goals, history)
     segments = ordered_segments(placed, shape.layer_count)
     held: dict[str, list[LayerRange]] = {}
     for worker, layers in segments:
         held.setdefault(worker.name, []).append(layers)
-    budgets, cards = memory_budgets(shape, workload, held, devices), {c.name: c for c in placed}
+    budgets, cards = memory_budgets(shape, workload, held, free), {c.name: c for c in placed}
     for names, budget in budgets.items():
         _check_fit(names, budget)
         if all(caps := [cards[name].vram_bytes for name in names]):  # This limits only the spare.
@@ -184,6 +190,19 @@ def _place(
         names: replace(b, exclusive=config.fills_memory and is_exclusive(names, cards, devices))
         for names, b in budgets.items()
     }
+
+
+@contextmanager
+def _naming_the_draft(config: ServingConfig, workers: Sequence[Cards]) -> Iterator[None]:
+    """Adds to a shortage of memory why less is free than the workers have reported."""
+    try:
+        yield
+    except CakeError as error:
+        host = next((cards[0] for cards in workers if cards[0].draft), None)
+        if not (host and config.draft_bytes and error.reason in ("InsufficientMemory", "NoFit")):
+            raise
+        taken = f"the draft model takes {gib(config.draft_bytes)} on {host.name}"
+        raise CakeError(f"{error}; {taken}", error.reason) from None
 
 
 def _depth(names: Iterable[str], devices: Devices) -> int:

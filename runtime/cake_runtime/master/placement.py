@@ -9,19 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import msgspec
+
 from cake_planner.errors import CakeError
 from cake_planner.inventory.devices import Device, bandwidth_of
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
-from cake_planner.model.memory import Segments, Workload
+from cake_planner.model.memory import CONTEXT_BYTES, Segments, Workload
 from cake_planner.model.shape import ModelShape
 from cake_planner.placement.capacity import MemoryBudget
 from cake_planner.placement.split import in_slot_order, plan
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.messages import DeviceReport
-
-CONTEXT_BYTES = 400 * memory.MIB
-"""An estimate of the memory that each process's CUDA context takes."""
 
 Devices = Mapping[str, DeviceReport]
 """The report of each card, by the card's name."""
@@ -69,6 +68,34 @@ def budget_of(device: str, reports: Devices) -> int:
     # already. But the earliest did not see the CUDA contexts of the later ones.
     contexts = CONTEXT_BYTES * sum(report.backend.startswith("CUDA") for report in later)
     return max(first.available_bytes - contexts, 0)
+
+
+def without_draft(
+    draft_bytes: int, workers: Sequence[Cards], reports: Devices
+) -> tuple[Sequence[Cards], Devices]:
+    """The cards and their reports, less the memory of the draft model."""
+    host = next((cards[0] for cards in workers if cards[0].draft), None)
+    if not (host and draft_bytes):
+        return workers, reports
+    own = reports[host.name]
+    size = draft_bytes + CONTEXT_BYTES * (own.kind != "cpu")
+    if size > (free := min(own.available_bytes, host.vram_bytes or own.available_bytes)):
+        raise CakeError(
+            f"the draft model needs {memory.gib(size)} on {host.name}, but {memory.gib(free)} is "
+            "free there; use a smaller draft model or none, or lower context or concurrency",
+            "InsufficientMemory",
+        )
+    is_share = is_mps_shared(own.id, reports)
+    smaller = {
+        name: msgspec.structs.replace(report, available_bytes=max(report.available_bytes - size, 0))
+        for name, report in reports.items()
+        if name == host.name or (report.id == own.id and not is_share)
+    }
+    capped = replace(host, vram_bytes=host.vram_bytes and max(host.vram_bytes - size, 1))
+    return [[capped if c is host else c for c in cards] for cards in workers], {
+        **reports,
+        **smaller,
+    }
 
 
 def is_mps_shared(device: str, reports: Devices) -> bool:

@@ -8,12 +8,11 @@ from functools import lru_cache
 import msgspec
 
 from cake_planner.errors import CakeError
-from cake_planner.model.memory import MIB, Workload, stage_bytes, usable_bytes
+from cake_planner.model.memory import CONTEXT_BYTES, MIB, Workload, stage_bytes, usable_bytes
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.cli.multi_model.policy import Memory
 from cake_runtime.link.messages import DeviceReport
 from cake_runtime.master.layout import ServingConfig, lay_out
-from cake_runtime.master.placement import CONTEXT_BYTES
 
 PROCESS_BYTES = 400 * MIB
 """An estimate of the host memory that a master, or a worker without its layers, takes."""

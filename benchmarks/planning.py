@@ -10,12 +10,12 @@ from typing import Any
 from cake_planner.inventory.occupancy import held_gpus
 from cake_planner.placement.cluster import ClusterPlan, plan_cluster
 from cake_planner.schema.spec import parse_spec
-from tests.planner.samples import CARDS, LLAMA_70B, gpu_pod, node, shape_of
+from tests.planner.samples import CARDS, LLAMA_1B, LLAMA_70B, gpu_pod, node, shape_of
 
 SIZES = (100, 1000)
 TARGET_SECONDS = 1
 ROUNDS = 3
-SHAPE = shape_of(LLAMA_70B)
+SHAPE, DRAFT = shape_of(LLAMA_70B), shape_of(LLAMA_1B)
 
 Objects = list[dict[str, Any]]
 
@@ -33,7 +33,8 @@ def fleet(size: int) -> tuple[Objects, Objects]:
 
 def planned(nodes: Objects, pods: Objects, previous: Objects, **spec: object) -> ClusterPlan:
     parsed = parse_spec({"model": {"id": "acme/70b"}} | spec)
-    return plan_cluster(parsed, SHAPE, nodes, previous, name="chat", held=held_gpus(pods, []))
+    held, draft = held_gpus(pods, []), DRAFT if parsed.draft else None
+    return plan_cluster(parsed, SHAPE, nodes, previous, name="chat", held=held, draft=draft)
 
 
 def cases(nodes: Objects, pods: Objects) -> dict[str, Callable[[], ClusterPlan]]:
@@ -44,6 +45,8 @@ def cases(nodes: Objects, pods: Objects) -> dict[str, Callable[[], ClusterPlan]]
         "Afresh, `latency`": from_scratch,
         "Afresh, `throughput`": partial(from_scratch, placement={"objective": "throughput"}),
         "Afresh, 4 replicas": partial(from_scratch, replicas=4),
+        "Afresh, with a draft model": partial(from_scratch, draft={"id": "acme/1b"}),
+        "Afresh, `tensorParallel: 2`": partial(from_scratch, placement={"tensorParallel": 2}),
         "4 replicas that stay": partial(planned, nodes, pods, running, replicas=4),
         "4 replicas, one node lost": partial(planned, rest, pods, running, replicas=4),
     }

@@ -54,6 +54,9 @@ spec:
               description: What to serve, and where.
               type: object
               required: [model]
+              x-kubernetes-validations:
+                - rule: "!has(self.draft) || !has(self.draft.subPath) || has(self.model.volume)"
+                  message: draft.subPath is on the model's volume; set model.volume, or use draft.id
               properties:
                 model:
                   description: The checkpoint to serve, from the Hugging Face Hub or a volume.
@@ -126,14 +129,14 @@ spec:
                             readOnly:
                               description: The model is mounted read-only whatever this says.
                               type: boolean
-                        subPath:
+                        subPath: &subPath
                           description: The model's folder or GGUF file inside the volume.
                           type: string
                           maxLength: 4096
                           x-kubernetes-validations:
                             - rule: "!self.matches(r'^/|(^|/)\\.\\.(/|$)')"
                               message: write a path inside the volume, with no leading / and no ..
-                    revision:
+                    revision: &revision
                       description: A branch, tag or commit. It is resolved to a commit once.
                       type: string
                       default: main
@@ -189,6 +192,29 @@ spec:
                       description: int8 stores the KV cache in about half of its 16-bit size. The default, auto, uses dtype.
                       type: string
                       enum: [auto, int8]
+                draft:
+                  description: A small model with the same vocabulary, which proposes tokens. It does not change the output.
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: has(self.id) || has(self.subPath)
+                      message: set draft.id to a Hub id, or draft.subPath to a folder on the volume
+                    - rule: "!(has(self.id) && has(self.subPath))"
+                      message: draft.id and draft.subPath are both set; remove one
+                    - rule: "!has(self.subPath) || self.revision == 'main'"
+                      message: a volume has no revisions; remove draft.revision
+                  properties:
+                    id:
+                      description: A Hub id, such as Qwen/Qwen3-0.6B, or one with a GGUF variant. It is read with the model's token.
+                      type: string
+                      maxLength: 200
+                      x-kubernetes-validations:
+                        - rule: self.matches(r'^\w[\w.-]*(/\w[\w.-]*(:\w[\w.-]*)?)?$')
+                          message: write a Hub id such as Qwen/Qwen3-0.6B; for a folder, use draft.subPath
+                    revision: *revision
+                    subPath:
+                      <<: *subPath
+                      description: The draft model's folder or GGUF file inside model.volume.
+                      minLength: 1
                 context:
                   description: The longest request in tokens. By default, as long as the KV cache and the model allow.
                   type: integer
@@ -226,6 +252,12 @@ spec:
                     expertOffload:
                       description: Keeps the experts that the GPUs have no room for in their nodes' memory, and runs them on the CPU.
                       type: boolean
+                    tensorParallel:
+                      description: Makes each stage of this many equal whole GPUs of one node, in one pod. The default is 1.
+                      type: integer
+                      format: int32
+                      minimum: 1
+                      maximum: 64
                     minStages:
                       description: Use at least this many devices.
                       type: integer
@@ -394,6 +426,7 @@ spec:
                           - rule: >-
                               !self.matches('^--(model|revision|dtype|quantization|context|concurrency|topology|kv-cache-(dtype|tokens)|expert-offload)(=|$)')
                               && !self.matches('^--(name|address|api|host|port|probe-address|api-key|api-key-file|cluster-key|ui-auth)(=|$)')
+                              && !self.matches('^--(draft|draft-revision|tensor-parallel)(=|$)')
                             message: >-
                               args has a flag that the operator sets or that holds a secret; use its
                               field of the spec, or env with a secretKeyRef
@@ -527,6 +560,8 @@ spec:
                     source: {type: string, description: "A digest of model.id, revision and volume."}
                     shape: {type: object, x-kubernetes-preserve-unknown-fields: true}
                     image: {type: string, description: The runtime image that made the report.}
+                    draftSource: {type: string, description: A digest of spec.draft.}
+                    draft: {type: object, x-kubernetes-preserve-unknown-fields: true}
                 context:
                   description: The longest request in tokens.
                   type: integer
@@ -612,6 +647,17 @@ spec:
                       ready: {type: boolean, description: Whether the stage's layers are loaded.}
                       shared: {type: boolean, description: Whether the KV cache leaves the rest of the GPU's memory to others.}
                       hostBytes: {type: integer, format: int64, description: The experts that stay in the node's memory.}
+                      tensorParallel: {type: integer, format: int32, description: "The stage's GPUs, or its processes on a CPU, if several. The sizes are those of one."}
+                      draftBytes: {type: integer, format: int64, description: "The draft model's part of usedBytes, on the stage that has it."}
+                links:
+                  description: The measured delay from a master to each node that has had a stage, up to 100. New plans count it.
+                  type: array
+                  items:
+                    type: object
+                    required: [node, delayMilliseconds]
+                    properties:
+                      node: {type: string}
+                      delayMilliseconds: {type: integer, format: int32}
                 bottlenecks:
                   description: The stage or link that limits each pipeline's throughput, if one stands out.
                   type: array

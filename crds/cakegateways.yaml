@@ -189,6 +189,7 @@ spec:
                           - rule: >-
                               !self.matches('^--(model|revision|dtype|quantization|context|concurrency|topology|kv-cache-(dtype|tokens)|expert-offload)(=|$)')
                               && !self.matches('^--(name|address|api|host|port|probe-address|api-key|api-key-file|cluster-key|ui-auth)(=|$)')
+                              && !self.matches('^--(draft|draft-revision|tensor-parallel)(=|$)')
                               && !self.matches('^--(routes|backend|backend-key|drain-seconds|peer|peer-key)(=|$)')
                             message: >-
                               args has a flag that the operator sets or that holds a secret; use its

@@ -4,6 +4,7 @@ import pytest
 
 from cake_operator.kube.kinds import NODE, RESOURCE_CLAIM, RESOURCE_SLICE
 from cake_planner.inventory.resource_slices import DRIVER
+from cake_planner.schema.feature_levels import FeatureLevel
 from tests.operator import samples
 from tests.operator.control_plane import control_plane, eventually, running
 from tests.operator.tools import tool
@@ -13,7 +14,7 @@ from tests.planner.inventory.dra_samples import card, resource_slice
 CARDS = [card("gpu-0", "NVIDIA L4", "23034Mi"), card("gpu-1", "NVIDIA L40S", "46068Mi")]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def scheduler(plane):
     rule = {"cel": {"expression": f"device.attributes['{DRIVER}'].type == 'gpu'"}}
     device_class = {"metadata": {"name": "gpu.nvidia.com"}, "spec": {"selectors": [rule]}}
@@ -49,6 +50,22 @@ def test_each_cluster_claims_the_card_that_was_planned_for_it(world, scheduler):
     world.name = "first"
     (stage,) = world.cluster()["status"]["stages"]
     assert (stage["product"], stage["memoryBytes"] >> 20) == ("NVIDIA-L40S", 46068)
+
+
+def test_a_stage_of_two_ranks_claims_two_equal_cards(world, scheduler):
+    def allocated():
+        claims = (claim for claim in world.list(RESOURCE_CLAIM) if claim["status"])
+        results = (r for c in claims for r in c["status"]["allocation"]["devices"]["results"])
+        return {result["device"] for result in results}
+
+    node = samples.node("three-cards")
+    node["status"]["allocatable"] |= {"cpu": "8", "pods": "10"}
+    world.create(NODE, node)
+    twin = card("gpu-2", "NVIDIA L4", "23034Mi")
+    world.create(RESOURCE_SLICE, resource_slice("three-cards", *CARDS, twin))
+    world.submit(placement={"tensorParallel": 2})
+    world.finish_inspection(feature_level=FeatureLevel.SPECULATION)
+    eventually(lambda: allocated() == {"gpu-0", "gpu-2"})
 
 
 def test_the_operator_runs_where_dra_is_not_served(tmp_path):

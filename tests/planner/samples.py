@@ -33,6 +33,12 @@ LLAMA_8B = LLAMA_70B | {
     "intermediate_size": 14336,
     "num_attention_heads": 32,
 }
+LLAMA_1B = LLAMA_8B | {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "tie_word_embeddings": True,
+}
 QWEN_32B = LLAMA_70B | {
     "num_hidden_layers": 64,
     "hidden_size": 5120,

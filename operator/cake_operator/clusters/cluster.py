@@ -69,11 +69,14 @@ class CakeCluster(Owner):
 
     @cached_property
     def context_digest(self) -> str:
-        """Changes with the settings that decide which context fits. Each replaces the masters."""
+        """Changes with the settings that decide which context fits. Each replaces some pods."""
         spec, inspection = self.parsed_spec, self.parsed_status.inspection
         types = spec.model.dtype, spec.model.quantization, spec.model.kv_cache_dtype or "auto"
         sizes = spec.context, spec.concurrency, spec.placement.expert_offload
-        return digest([inspection and inspection.shape, types, sizes])
+        # Each of these counts only if it is set, so that older clusters keep their digest.
+        draft = [inspection.draft] if spec.draft and inspection else []
+        ranks = [spec.placement.ranks] * (spec.placement.ranks > 1)
+        return digest([inspection and inspection.shape, types, sizes, *draft, *ranks])
 
     @property
     def idle_seconds(self) -> int | None:

@@ -14,6 +14,7 @@ from cake_operator.clusters import (
     features,
     images,
     inspection,
+    links,
     planning,
     preemption,
     scale_up,
@@ -66,6 +67,7 @@ def decide(
     is_current = cluster.parsed_status.placement_digest == cluster.placement_digest
     previous = cluster.parsed_status if is_current else ClusterStatus()
     lost, corrected, inputs = LostNodes(), previous.corrections, None
+    measured = links.revise(cluster, observed)
     try:
         spec = cluster.parsed_spec
         stages = [stage for stage in previous.stages if stage.pipeline < spec.replicas]
@@ -76,7 +78,11 @@ def decide(
         else:
             check_claim(cluster, observed.claim)
             shape = inspection.recorded_shape(cluster)
-            if shape is None or inspection.is_outdated(cluster, observed, image):
+            if (
+                not shape
+                or inspection.lacks_draft(cluster)
+                or inspection.is_outdated(cluster, observed, image)
+            ):
                 decision = _inspect(cluster, observed, image, kept, jobs)
             elif lost.hold and not sleep.asleep:
                 raise lost.hold
@@ -94,6 +100,10 @@ def decide(
                     observed.profiles,
                     lost.serving,
                     context_to_keep(cluster, corrected),
+                    inspection.recorded_draft(cluster),
+                    # An edit that does not fit is refused, but later the fleet may shrink.
+                    cluster.parsed_status.context_digest == cluster.context_digest,
+                    links.delays(measured),
                 )
                 if sleep.asleep:
                     decision = _sleep(cluster, inputs, planner, observed, sleep.asleep)
@@ -121,6 +131,7 @@ def decide(
         lost=lost.entries,
         corrections=corrected,
         keyed=_has_unnamed_key(cluster, observed),
+        links=measured,
     )
     return replace(decision, status=with_served_context(cluster, status), lost_nodes=lost)
 
@@ -215,12 +226,12 @@ def _inspect(
         status = structs.replace(status, skipped=skipped)
     job = inspection.inspection_job(cluster, image, nodes)
     running = observed.workload(JOB, name_of(job))
-    outcome = inspection.outcome(running)
+    outcome = inspection.outcome(running, bool(spec.draft))
     if running and isinstance(outcome, ModelShape):
         # The next pass plans from the status, and deletes the Job only once the shape is stored.
-        found = inspection.status_of(cluster, outcome, inspection.image_of(cluster, image))
-        level = inspection.report_of(running).feature_level
-        status = structs.replace(status, inspection=found, feature_level=level)
+        report, read_by = inspection.report_of(running), inspection.image_of(cluster, image)
+        found = inspection.status_of(cluster, outcome, read_by, report.draft)
+        status = structs.replace(status, inspection=found, feature_level=report.feature_level)
     blocker = outcome if isinstance(outcome, CakeError) else inspection.UNDER_WAY
     if running and inspection.is_spent(running):
         return Decision(status, obsolete=jobs, blocker=blocker)
@@ -247,7 +258,11 @@ def _with_placeholders(
     if not (is_short and is_settled and (limits := cluster.parsed_spec.scale_up)):
         return replace(decision, obsolete=[*obsolete, *old])
     # A model on a volume needs one node before its size is known.
-    if missing := scale_up.missing_gpus(inputs, limits) if inputs else 1:
+    if (
+        missing := scale_up.missing_gpus(inputs, limits)
+        if inputs
+        else cluster.parsed_spec.placement.ranks
+    ):
         objects = [
             *decision.objects,
             scale_up.placeholders(cluster, limits, missing, observed, image),
@@ -258,9 +273,10 @@ def _with_placeholders(
         )
     else:
         decision = replace(decision, obsolete=[*obsolete, *old])
+        wanted = "the draft model" if decision.lacks_draft else "another pipeline"
         note = (
             f"no nodes are asked for, as {limits.max_gpus} more GPUs of {limits.gpu_memory} would "
-            "not make another pipeline fit; raise scaleUp.maxGPUs or scaleUp.gpuMemory"
+            f"not make {wanted} fit; raise scaleUp.maxGPUs or scaleUp.gpuMemory"
         )
     status = structs.replace(decision.status, notes=[*decision.status.notes, note])
     return replace(decision, status=status)

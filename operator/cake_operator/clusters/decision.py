@@ -35,10 +35,12 @@ class Decision:
     """Why some pipeline still runs an earlier spec."""
     nominated: list[StageStatus] = field(default_factory=list)
     """The stages to reserve on the GPUs of the clusters that are asked to give way."""
+    lacks_draft: bool = False
+    """Whether the plan is complete, but for a draft model that has no room."""
 
     @property
     def wants_devices(self) -> bool:
-        return isinstance(self.blocker, NoFit) or self.shortfall is not None
+        return isinstance(self.blocker, NoFit) or self.shortfall is not None or self.lacks_draft
 
     def refused(self, cluster: CakeCluster, refusal: CakeError) -> "Decision":
         """What remains of this decision if its pods would not be admitted: the last plan."""

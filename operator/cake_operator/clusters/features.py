@@ -9,7 +9,12 @@ from cake_planner.errors import CakeError
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.spec import ClusterSpec
 
-_MASTER_FLAGS = dict.fromkeys(("--cors-origin", "--strict"), FeatureLevel.CLIENT_PROTOCOLS)
+_MASTER_FLAGS = {
+    **dict.fromkeys(("--cors-origin", "--strict"), FeatureLevel.CLIENT_PROTOCOLS),
+    **dict.fromkeys(
+        ("--pipelined-speculation", "--no-pipelined-speculation"), FeatureLevel.SPECULATION
+    ),
+}
 """An older master would exit at these flags, and its model would stop serving."""
 
 
@@ -32,6 +37,10 @@ def _used_fields(spec: ClusterSpec) -> Iterator[tuple[str, FeatureLevel]]:
         yield "placement.expertOffload", FeatureLevel.KV_CACHE_SPECS
     if spec.idle_seconds:
         yield "idleSeconds", FeatureLevel.GATEWAY
+    if spec.draft:
+        yield "draft", FeatureLevel.SPECULATION
+    if spec.placement.ranks > 1:
+        yield "placement.tensorParallel", FeatureLevel.SPECULATION
     given = {argument.partition("=")[0] for argument in spec.master.args}
     for flag, level in _MASTER_FLAGS.items():
         if flag in given:

@@ -13,6 +13,7 @@ from cake_operator.kube.kinds import JOB, Object, condition_is_true, digest, nam
 from cake_operator.resources.objects import UNLIMITED
 from cake_operator.resources.pods import (
     Image,
+    draft_argument,
     model_argument,
     on_nodes,
     pod_template,
@@ -22,6 +23,7 @@ from cake_planner.errors import CakeError
 from cake_planner.model.config import MAX_LAYERS
 from cake_planner.model.memory import DTYPE_BYTES
 from cake_planner.model.shape import MAX_LAYER_KINDS, Inspection, ModelShape
+from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.names import object_name
 from cake_planner.schema.status import InspectionStatus
 
@@ -35,9 +37,17 @@ def source_of(cluster: CakeCluster) -> str:
     return digest([model.id, model.revision, cluster.verbatim_spec.model.volume])
 
 
-def status_of(cluster: CakeCluster, shape: ModelShape, image: str = "") -> InspectionStatus:
+def draft_source_of(cluster: CakeCluster) -> str:
+    draft = cluster.parsed_spec.draft
+    return digest([draft.id, draft.revision, draft.sub_path]) if draft else ""
+
+
+def status_of(
+    cluster: CakeCluster, shape: ModelShape, image: str = "", draft: ModelShape | None = None
+) -> InspectionStatus:
     """The status stores the shape, so that a revision is resolved once and the Job can go."""
-    return InspectionStatus(source_of(cluster), msgspec.to_builtins(shape), image)
+    of_draft = draft_source_of(cluster), msgspec.to_builtins(draft or {})
+    return InspectionStatus(source_of(cluster), msgspec.to_builtins(shape), image, *of_draft)
 
 
 def image_of(cluster: CakeCluster, default: Image) -> str:
@@ -71,10 +81,24 @@ def _master_levels(cluster: CakeCluster, observed: Observed) -> Iterator[tuple[s
 
 def recorded_shape(cluster: CakeCluster) -> ModelShape | None:
     recorded = cluster.parsed_status.inspection
-    if recorded is None or recorded.source != source_of(cluster):
-        return None
+    return _parsed(recorded.shape) if recorded and recorded.source == source_of(cluster) else None
+
+
+def recorded_draft(cluster: CakeCluster) -> ModelShape | None:
+    recorded = cluster.parsed_status.inspection
+    is_current = recorded and recorded.draft_source == draft_source_of(cluster)
+    return _parsed(recorded.draft) if recorded and is_current else None
+
+
+def lacks_draft(cluster: CakeCluster) -> bool:
+    """Whether the spec has a draft model that the image could read, and has not read yet."""
+    can_read = cluster.parsed_status.feature_level >= FeatureLevel.SPECULATION
+    return bool(cluster.parsed_spec.draft) and can_read and not recorded_draft(cluster)
+
+
+def _parsed(shape: Object) -> ModelShape | None:
     try:
-        return msgspec.convert(recorded.shape, ModelShape)
+        return msgspec.convert(shape, ModelShape)
     except msgspec.ValidationError:
         return None  # Another version of the operator wrote this shape.
 
@@ -88,11 +112,13 @@ def inspection_job(cluster: CakeCluster, image: Image, nodes: Sequence[str]) -> 
     return cluster.own(JOB, name, "inspect", spec=spec)
 
 
-def outcome(job: WorkloadState | None) -> ModelShape | CakeError:
+def outcome(job: WorkloadState | None, has_draft: bool = False) -> ModelShape | CakeError:
     """The shape, or why there is none yet."""
     ended = last_exit(job.pod) if job and job.pod else {}
     report = report_of(job) if job else Inspection()
-    if report.shape and _is_plausible(report.shape):
+    is_draft_due = has_draft and report.feature_level >= FeatureLevel.SPECULATION
+    is_whole = _is_plausible(report.draft) if report.draft else not is_draft_due
+    if report.shape and _is_plausible(report.shape) and is_whole:
         return report.shape
     if re.fullmatch("[A-Za-z]{1,64}", report.reason):
         return CakeError(report.message, report.reason)
@@ -131,11 +157,21 @@ def _template(cluster: CakeCluster, image: Image, nodes: Sequence[str], workload
             "--",
             model_argument(cluster),
         ],
-        env={},
+        env=_draft_variables(cluster),
         secrets={},
         # The kubelet retries in the same pod, with its usual back-off, and keeps the last report.
         pod={"restartPolicy": "OnFailure", **place},
     )
+
+
+def _draft_variables(cluster: CakeCluster) -> dict[str, str]:
+    """An older image would exit at a flag. It ignores a variable, and reports its feature level."""
+    if not (draft := cluster.parsed_spec.draft):
+        return {}
+    variables, known = {"CAKE_DRAFT": draft_argument(draft)}, recorded_draft(cluster)
+    if draft.id:
+        variables["CAKE_DRAFT_REVISION"] = (known and known.revision) or draft.revision
+    return {name: value.replace("$", "$$") for name, value in variables.items()}
 
 
 def report_of(job: WorkloadState) -> Inspection:

@@ -36,11 +36,17 @@ class PlanInputs:
     """The stages that keep their devices, although the planner skips their nodes."""
     context: int = 0
     """The context that an earlier plan chose."""
+    draft: ModelShape | None = None
+    draft_is_optional: bool = False
+    """Whether a pipeline that has no room for the draft model serves without it."""
+    delays: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def setting(self) -> object:
         """The inputs whose change calls for reading every node again."""
-        return self.spec, self.shape, self.ceilings, self.profiles, self.context
+        draft = self.draft and (self.draft, self.draft_is_optional)
+        delays = self.delays if any(self.delays.values()) else None
+        return self.spec, self.shape, self.ceilings, self.profiles, self.context, draft, delays
 
 
 Planner = Callable[[PlanInputs], ClusterPlan]
@@ -59,6 +65,9 @@ def plan(inputs: PlanInputs, known: Mapping[str, NodeInventory] = {}) -> Cluster
         serving=inputs.serving,
         known=known,
         context=inputs.context,
+        draft=inputs.draft,
+        draft_is_optional=inputs.draft_is_optional,
+        delays=inputs.delays,
     )
 
 
@@ -139,7 +148,8 @@ def _revised(
         if was != (now or None):
             node = known.pop(place[0], None)
             # Listing each node that others fill would rewrite the status of every running cluster.
-            is_filled = not was and sum(h.units for h in now) >= len(node.devices if node else ())
+            gpus = sum(device.ranks for device in node.devices) if node else 0
+            is_filled = not was and sum(h.units for h in now) >= gpus
             if not (is_complete and is_filled):
                 stale.add(place[0])
     changed = [node for node in new.nodes if name_of(node) in stale]
@@ -163,7 +173,7 @@ def _worth_keeping(result: ClusterPlan, inputs: PlanInputs) -> dict[str, NodeInv
 
 
 def _is_complete(result: ClusterPlan | NoFit, inputs: PlanInputs) -> bool:
-    return isinstance(result, ClusterPlan) and len(result.pipelines) == inputs.spec.replicas
+    return isinstance(result, ClusterPlan) and result.extent == (inputs.spec.replicas, 0)
 
 
 def _is_running(result: ClusterPlan | NoFit, inputs: PlanInputs) -> bool:
@@ -174,8 +184,8 @@ def _is_running(result: ClusterPlan | NoFit, inputs: PlanInputs) -> bool:
     )
 
 
-def _split(stages: Sequence[StageStatus]) -> set[tuple[str, str]]:
-    return {(stage.name, stage.layers) for stage in stages}
+def _split(stages: Sequence[StageStatus]) -> set[tuple[str, str, bool]]:
+    return {(stage.name, stage.layers, bool(stage.draft_bytes)) for stage in stages}
 
 
 def _held_by_others(held: GpuOccupancy, nodes: Collection[str]) -> object:

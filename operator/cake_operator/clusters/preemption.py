@@ -35,15 +35,21 @@ def find(inputs: PlanInputs, idle: Sequence[str], planner: Planner) -> Preemptio
         except NoFit:
             return None
 
-    if (present := without()) and present.workload.context >= inputs.context:
+    present = without()
+    if present and present.workload.context >= inputs.context and not present.missing_drafts:
         return None
     # Clients rely on the context that they had, so it shrinks only if the idle cannot help.
+    # The same goes for the draft model.
     best = without(*idle)
     context = min(inputs.context, best.workload.context) if best else 0
+    missing_drafts = best.missing_drafts if best else inputs.spec.replicas
 
     def fit(holders: Sequence[str]) -> ClusterPlan | None:
         plan = without(*holders)
-        return plan if plan and plan.workload.context >= context else None
+        is_enough = (
+            plan and plan.workload.context >= context and plan.missing_drafts <= missing_drafts
+        )
+        return plan if is_enough else None
 
     others = {h.holder for queue in inputs.held.queues.values() for h in queue if not h.ours}
     busy = sorted(others.difference(idle), key=lambda name: (not name.startswith(KIND), name))

@@ -26,28 +26,32 @@ ROLE = "placeholder"
 
 
 def missing_gpus(inputs: PlanInputs, scale_up: ScaleUpSpec) -> int:
-    """The fewest new GPUs with which as many pipelines fit as `maxGPUs` allows. It may be 0."""
+    """The fewest new GPUs with which as much of the spec fits as `maxGPUs` allows. It may be 0."""
     mebibytes = parse_quantity(scale_up.gpu_memory, "scaleUp.gpuMemory") // MIB
     labels = {f"{GPU}.memory": str(mebibytes)} | inputs.spec.placement.node_selector
-    status = {"allocatable": {GPU: "1"}, "conditions": [{"type": "Ready", "status": "True"}]}
+    ranks = inputs.spec.placement.ranks
+    status = {"allocatable": {GPU: str(ranks)}, "conditions": [{"type": "Ready", "status": "True"}]}
 
     @cache
-    def pipelines(count: int) -> int:
+    def extent(count: int) -> tuple[int, int]:
         # A real node's name cannot hold a space.
         names = (f"new node {number}" for number in range(count))
         new = [{"metadata": {"name": name, "labels": labels}, "status": status} for name in names]
         try:
-            return len(planning.plan(replace(inputs, nodes=[*inputs.nodes, *new])).pipelines)
+            return planning.plan(replace(inputs, nodes=[*inputs.nodes, *new])).extent
         except NoFit:
-            return 0
+            return 0, 0
 
-    return bisect_left(range(scale_up.max_gpus), pipelines(scale_up.max_gpus), key=pipelines)
+    most = scale_up.max_gpus // ranks
+    return ranks * bisect_left(range(most), extent(most), key=extent)
 
 
 def placeholders(
     cluster: CakeCluster, scale_up: ScaleUpSpec, missing: int, observed: Observed, image: Image
 ) -> Object:
+    """Each pod asks for the GPUs of one stage, so that they come on one node."""
     spec, name = cluster.parsed_spec, object_name(cluster.name, ROLE)
+    ranks = spec.placement.ranks
     template = pod_template(
         cluster,
         image,
@@ -58,12 +62,15 @@ def placeholders(
         env={},
         secrets={},
         gpu=GPU,
+        ranks=ranks,
         container={"command": ["sleep"]},
         pod={"nodeSelector": spec.placement.node_selector, "terminationGracePeriodSeconds": 0},
         reads_model=False,
     )
     body = {
-        "replicas": min(missing + _on_known_gpus(cluster, name, observed), scale_up.max_gpus),
+        "replicas": min(
+            missing // ranks + _on_known_gpus(cluster, name, observed), scale_up.max_gpus // ranks
+        ),
         "strategy": {"type": "Recreate"},
         "progressDeadlineSeconds": UNLIMITED,
         "selector": {"matchLabels": {WORKLOAD_LABEL: name}},

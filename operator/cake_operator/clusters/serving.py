@@ -93,7 +93,7 @@ def serve(
         draining=step.draining,
         context=plan.workload.context,
         context_digest=cluster.context_digest,
-        notes=[*plan.notes, *target.cache.notes, *notes],
+        notes=[*plan.notes, *target.cache.notes, *notes, *plan.hints],
         skipped=listed(plan.skipped),
     )
     return Decision(
@@ -108,6 +108,7 @@ def serve(
             item for own in target.pipelines.values() for item in own if template_digest(item)
         ],
         rollout=step.waiting,
+        lacks_draft=bool(plan.missing_drafts) and len(plan.pipelines) == spec.replicas,
     )
 
 
@@ -117,12 +118,14 @@ def _target(
     spec = cluster.parsed_spec
     on_hosts = spec.model.volume and spec.model.volume.host_path and not spec.master.node_selector
     model_is_local = bool(on_hosts) or is_single_node(observed.claim)
-    cache = caches.choose(cluster, shape, plan.stage_statuses, observed)
+    draft = inspection.recorded_draft(cluster)
+    cache = caches.choose(cluster, shape, plan.stage_statuses, observed, draft)
     version = PipelineVersion(
         image,
         shape.revision or spec.model.revision,
         keys.secret_name(cluster, observed.pods),
         inspection.feature_level(cluster, observed),
+        draft.revision if draft else "",
     )
     pipelines = {
         number: list(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from cake_operator.clusters import links
 from cake_operator.clusters.cluster import CakeCluster
 from cake_operator.clusters.observed import Observed
 from cake_operator.health.pod_diagnostics import WorkloadState
@@ -42,6 +43,7 @@ class PipelineHealth:
     master: WorkloadState | None
     topology: str
     """The digest of the topology that the master should be serving."""
+    has_draft: bool = False
 
     @classmethod
     def of_stages(
@@ -55,6 +57,7 @@ class PipelineHealth:
                 {stage.name: stage.node for stage in own},
                 observed.workload(DEPLOYMENT, master_name(cluster.name, number)),
                 topology_digest(dig(files, "data", TOPOLOGY_FILE, default="")),
+                any(stage.draft_bytes for stage in own),
             )
         return pipelines
 
@@ -103,6 +106,11 @@ class PipelineHealth:
             f"lost fast path on {', '.join(nodes)} ({path}): {cause}"[:_LONGEST_NOTE]
             for (path, cause), nodes in list(places.items())[:_MOST_LOST_PATHS]
         ]
+
+    def lost_draft(self, answer: MasterStatus | None) -> str:
+        """Why a pipeline that serves has no draft tokens from its draft model."""
+        is_current = answer and answer.state == "ready" and answer.topology == self.topology
+        return _draft_trouble(answer) if answer and is_current and self.has_draft else ""
 
     def waiting_for(self, answer: MasterStatus | None) -> CakeError | None:
         """The first thing that keeps the pipeline from serving."""
@@ -163,6 +171,11 @@ class Readiness:
         # A pipeline that is merely starting must not hide another pipeline's fault.
         first = min(waits, key=lambda wait: wait.reason in PROGRESS, default=None)
         notes = [note for n, each in pipelines.items() for note in each.lost_paths(answers.get(n))]
+        notes += [
+            f"pipeline {number} serves without its draft model, {trouble}"
+            for number, each in pipelines.items()
+            if (trouble := each.lost_draft(answers.get(number)))
+        ]
         stuck = next(filter(None, (each.unscheduled for each in pipelines.values())), None)
         return cls(stages, len(pipelines) - len(waits), first, bottlenecks, notes, stuck)
 
@@ -175,7 +188,21 @@ def status_summary(answer: MasterStatus | None) -> object:
 def _summary(answer: MasterStatus) -> object:
     stages = [(s.name, s.state, s.available_bytes, s.lost_paths) for s in answer.stages]
     messages = str(_unready_master(answer)), answer.bottleneck and answer.bottleneck.message
-    return answer.state, answer.reason, answer.topology, answer.keyed, stages, messages
+    delays = [
+        None if ms is None else ms.bit_length() for ms in map(links.milliseconds, answer.stages)
+    ]
+    rest = stages, messages, delays, _draft_trouble(answer)
+    return answer.state, answer.reason, answer.topology, answer.keyed, *rest
+
+
+def _draft_trouble(answer: MasterStatus) -> str:
+    """Leaves out the progress of a load, because each new figure would cause a status write."""
+    if not (draft := answer.draft) or draft.state in ("ready", "draining"):
+        return ""
+    if draft.state == "loading":
+        return "which is loading"
+    state = "has failed" if draft.state == "failed" else "is not connected"
+    return (f"which {state}" + f": {draft.message}" * bool(draft.message))[:_LONGEST_NOTE]
 
 
 def _unready_master(answer: MasterStatus) -> CakeError:

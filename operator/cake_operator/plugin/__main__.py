@@ -28,10 +28,10 @@ from cake_planner.inventory.occupancy import NOTHING_HELD
 from cake_planner.inventory.profiles import Profile
 from cake_planner.model.checkpoint import Checkpoint, read_folder
 from cake_planner.model.hub import read_hub
-from cake_planner.model.shape import model_shape
+from cake_planner.model.shape import ModelShape, model_shape
 from cake_planner.placement.cluster import NoFit, plan_cluster
 from cake_planner.schema.manifest import load_manifest
-from cake_planner.schema.spec import ModelSpec
+from cake_planner.schema.spec import DraftSpec, ModelSpec
 from cake_planner.version import version_option
 
 POLL_SECONDS = 1
@@ -95,6 +95,10 @@ def plan(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     operator_namespace: OperatorNamespace = None,
+    draft: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Like --model, for the manifest's draft model."),
+    ] = None,
 ) -> None:
     """Show how a model would be split, and apply nothing. Exits 1 if it does not fit."""
     if nodes and (kubeconfig or context or namespace or operator_namespace):
@@ -115,9 +119,10 @@ def plan(
         for warning in warnings:
             _print_to_stderr(f"warning: {warning}")
     shape = model_shape(read_folder(model) if model else _read_named_model(cluster.spec.model))
+    small = _draft_shape(cluster.spec.draft, draft)
     try:
         planned = plan_cluster(
-            cluster.spec, shape, fleet, name=cluster.name, held=held, profiles=profiles
+            cluster.spec, shape, fleet, name=cluster.name, held=held, profiles=profiles, draft=small
         )
     except NoFit as error:
         if output is Output.JSON:
@@ -126,7 +131,8 @@ def plan(
             show_skipped(Console(), error.skipped)
         raise
     if output is Output.JSON:
-        _print_json(stages=planned.stages, skipped=planned.skipped, notes=planned.notes)
+        notes = [*planned.notes, *planned.hints]
+        _print_json(stages=planned.stages, skipped=planned.skipped, notes=notes)
     else:
         show_plan(Console(), cluster, shape, planned)
 
@@ -287,6 +293,16 @@ def _read_named_model(model: ModelSpec) -> Checkpoint:
             "the model is on a volume, which only pods can read; give a copy with --model DIR"
         )
     return read_hub(model.id, model.revision)
+
+
+def _draft_shape(draft: DraftSpec | None, copy: Path | None) -> ModelShape | None:
+    if copy:
+        return model_shape(read_folder(copy))
+    if draft and not draft.id:
+        raise CakeError(
+            "the draft model is on a volume, which only pods can read; give a copy with --draft DIR"
+        )
+    return model_shape(read_hub(draft.id, draft.revision)) if draft and draft.id else None
 
 
 def _print_json(**fields: object) -> None:

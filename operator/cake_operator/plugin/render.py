@@ -34,6 +34,14 @@ def table(*headings: str) -> Table:
     return Table(*columns, box=None, pad_edge=False)
 
 
+def product_of(product: str, ranks: int) -> str:
+    return f"{ranks} x {product}" if ranks > 1 else product
+
+
+def draft_place(node: str, layers: str, size: int) -> str:
+    return f"the draft model takes {gib(size)} on {node}, beside layers {layers}"
+
+
 def show_plan(console: Console, cluster: Manifest, shape: ModelShape, planned: ClusterPlan) -> None:
     load = planned.workload
     stored = load.dtype if load.quantization == "none" else load.quantization
@@ -52,7 +60,7 @@ def show_plan(console: Console, cluster: Manifest, shape: ModelShape, planned: C
     else:
         console.print("With 0 replicas it uses no device.")
     show_skipped(console, planned.skipped)
-    show_notes(console, planned.notes)
+    show_notes(console, [*planned.notes, *planned.hints])
 
 
 def _show_pipeline(console: Console, split: Plan) -> None:
@@ -65,10 +73,11 @@ def _show_pipeline(console: Console, split: Plan) -> None:
         device = stage.device
         free = device.usable_bytes - stage.used_bytes
         amounts = stage.weight_bytes, stage.kv_bytes, free, device.memory_bytes
-        cells = device.node, device.product, str(stage.layers), *(f"{n / GIB:.2f}" for n in amounts)
+        product = product_of(device.product, device.ranks)
+        cells = device.node, product, str(stage.layers), *(f"{n / GIB:.2f}" for n in amounts)
         rows.add_row(*map(plain, cells))
         overhead = device.memory_bytes - device.usable_bytes + stage.activation_bytes
-        sizes = stage.weight_bytes, stage.kv_bytes, overhead, free
+        sizes = stage.weight_bytes + stage.draft_bytes, stage.kv_bytes, overhead, free
         bars.add_row(plain(device.node), _bar(console, [width * size / largest for size in sizes]))
     measured = sum(stage.device.measured for stage in split.stages)
     basis = f", measured for {measured} of {len(split.stages)} stages" * bool(measured)
@@ -76,10 +85,15 @@ def _show_pipeline(console: Console, split: Plan) -> None:
         f"The KV cache holds {split.kv_blocks * BLOCK_TOKENS:,} tokens. One request gets at best "
         f"{1 / split.token_seconds:,.1f} tokens/s, estimated from memory bandwidth{basis}."
     )
+    if (ranks := split.stages[0].device.ranks) > 1:
+        summary += f"\nEach stage has {ranks} ranks, and the sizes are those of one."
     for stage in split.stages:
         if stage.host_bytes:
             where = f"{stage.device.node} keeps {gib(stage.host_bytes)} of the experts"
             summary += f"\n{where} of layers {stage.layers} in its host's memory."
+        if stage.draft_bytes:
+            place = draft_place(stage.device.node, str(stage.layers), stage.draft_bytes)
+            summary += f"\nThe estimate counts no draft tokens; {place}."
     console.print(rows, "", bars, "")
     console.print(*map(plain, summary.splitlines()), sep="\n", end="\n\n", soft_wrap=True)
 

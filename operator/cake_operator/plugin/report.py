@@ -13,7 +13,14 @@ from cake_operator.kube.kinds import (
     name_of,
 )
 from cake_operator.plugin.live import LiveCluster
-from cake_operator.plugin.render import plain, show_notes, show_skipped, table
+from cake_operator.plugin.render import (
+    draft_place,
+    plain,
+    product_of,
+    show_notes,
+    show_skipped,
+    table,
+)
 from cake_planner.errors import CakeError
 from cake_planner.model.memory import GIB
 from cake_planner.schema.status import ClusterStatus, read_status
@@ -61,7 +68,12 @@ def show_report(console: Console, report: Object) -> None:
     if status.stages:
         rows = table(">PIPELINE", "NODE", "PRODUCT", "LAYERS", ">USED", ">MEMORY", "READY")
         for stage in status.stages:
-            place = str(stage.pipeline), stage.node, stage.product, stage.layers
+            place = (
+                str(stage.pipeline),
+                stage.node,
+                product_of(stage.product, stage.ranks),
+                stage.layers,
+            )
             sizes = (f"{size / GIB:.1f}Gi" for size in (stage.used_bytes, stage.memory_bytes))
             rows.add_row(*map(plain, (*place, *sizes, "yes" if stage.ready else "no")))
         console.print("", rows)
@@ -71,6 +83,13 @@ def show_report(console: Console, report: Object) -> None:
             rows.add_row(*(plain(str(pod[key])) for key in ("name", "node", "state", "restarts")))
         console.print("", rows)
     console.line(bool(status.stages or pods))
+    for stage in status.stages:
+        if stage.draft_bytes:
+            where = draft_place(stage.node, stage.layers, stage.draft_bytes)
+            say(f"Pipeline {stage.pipeline}: {where}")
+    for link in status.links:
+        if link.delay_milliseconds:
+            say(f"The link to {link.node} has a delay of {link.delay_milliseconds} ms")
     for bottleneck in status.bottlenecks:
         say(f"Bottleneck at {bottleneck.node}: {bottleneck.message}", "yellow")
     for pod in pods:

@@ -40,7 +40,11 @@ class CacheVolumes:
 
 
 def choose(
-    cluster: CakeCluster, shape: ModelShape, stages: list[StageStatus], observed: Observed
+    cluster: CakeCluster,
+    shape: ModelShape,
+    stages: list[StageStatus],
+    observed: Observed,
+    draft: ModelShape | None = None,
 ) -> CacheVolumes:
     model = cluster.parsed_spec.model
     if not model.id:
@@ -57,7 +61,7 @@ def choose(
         if named or ((exists or storage_class) and not _runs_without(stage.name, observed)):
             volumes[stage.name] = {"persistentVolumeClaim": {"claimName": name}}
             if not exists:
-                claims[name] = _claim(cluster, shape, stage.node, storage_class)
+                claims[name] = _claim(cluster, shape, draft, stage.node, storage_class)
     notes = []
     if len(volumes) < len(stages):
         advice = "set model.cache, or scale to 0 and back once there is a default StorageClass"
@@ -94,9 +98,16 @@ def _claim_name(cluster: CakeCluster, shape: ModelShape, node: str) -> str:
     return object_name(cluster.name, "cache", node, contents[:8])
 
 
-def _claim(cluster: CakeCluster, shape: ModelShape, node: str, storage_class: str | None) -> Object:
+def _claim(
+    cluster: CakeCluster,
+    shape: ModelShape,
+    draft: ModelShape | None,
+    node: str,
+    storage_class: str | None,
+) -> Object:
     # A later split may put any layer on this node, and the cache stores the checkpoint's dtype.
-    whole = weight_bytes(shape, workload(shape), [LayerRange(0, shape.layer_count - 1)])
+    models = filter(None, (shape, draft))
+    whole = sum(weight_bytes(m, workload(m), [LayerRange(0, m.layer_count - 1)]) for m in models)
     size = f"{math.ceil(HEADROOM * whole / GIB) + 1}Gi"
     spec = {
         "accessModes": ["ReadWriteOnce"],

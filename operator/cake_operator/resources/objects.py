@@ -23,22 +23,24 @@ from cake_operator.resources.pod_telemetry import with_telemetry
 from cake_operator.resources.pods import (
     CACHE_FOLDER,
     Image,
+    draft_argument,
     model_argument,
     on_nodes,
     pod_template,
     revision_options,
     secret_key_ref,
+    shared_memory,
     with_cache,
 )
 from cake_planner.inventory.devices import Device
 from cake_planner.inventory.gpus import GPU
-from cake_planner.inventory.resource_slices import device_request, is_claimed
+from cake_planner.inventory.resource_slices import device_requests, is_claimed
 from cake_planner.placement.cluster import ClusterPlan
 from cake_planner.placement.split import StagePlan
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.master_status import API_PORT, LINK_PORT, PROBE_PORT
 from cake_planner.schema.names import headless_name, master_name, topology_name
-from cake_planner.schema.spec import PodSettings, SecretRef
+from cake_planner.schema.spec import DraftSpec, PodSettings, SecretRef
 from cake_planner.schema.status import StageStatus
 from cake_planner.schema.topology import WorkerEntry, render_topology
 
@@ -57,6 +59,7 @@ class PipelineVersion:
     revision: str
     key_secret: str
     feature_level: int = 0
+    draft_revision: str = ""
 
     @property
     def secrets(self) -> dict[str, Object | None]:
@@ -102,6 +105,7 @@ def topology(
             # The GPU product is left out, because a changed label would reload the pipeline.
             description=f"on {stage.device.node}",
             vram_bytes=stage.device.usable_bytes if fills_gpus and stage.device.shared else 0,
+            draft=bool(stage.draft_bytes),
         )
         for name, stage in stages.items()
     ]
@@ -110,8 +114,8 @@ def topology(
 
 
 def claim_template(cluster: CakeCluster, worker: str, device: Device) -> Object:
-    """Claims the planned card through DRA. The label tells the ledger whose the claim is."""
-    claim = {"devices": {"requests": [device_request(device.resource)]}}
+    """Claims the planned cards through DRA. The label tells the ledger whose the claim is."""
+    claim = {"devices": {"requests": device_requests(device.resource)}}
     spec = {"metadata": {"labels": cluster.selector("worker")}, "spec": claim}
     return cluster.own(CLAIM_TEMPLATE, worker, "worker", spec=spec)
 
@@ -147,11 +151,14 @@ def worker(
             f"--address=0.0.0.0:{LINK_PORT}",
             f"--probe-address=0.0.0.0:{PROBE_PORT}",
             "--no-discovery",
+            *[f"--tensor-parallel={device.ranks}"] * (device.ranks > 1),
             *settings.args,
         ],
         env=env,
         secrets=version.secrets,
         gpu=device.resource,
+        ranks=device.ranks,
+        volumes=[shared_memory(device.ranks)] * (device.ranks > 1),
         container={
             "ports": [
                 {"name": "link", "containerPort": LINK_PORT},
@@ -192,6 +199,8 @@ def master(
     if key and version.feature_level >= FeatureLevel.API_KEY_FILE:
         volumes.append(api_key_volume(key))
         env, key = API_KEY_ENV, None
+    if spec.draft:  # The master's own pod has no room for it, if the plan has none.
+        env = env | {"CAKE_LOCAL_DRAFT": "false"}
     template = pod_template(
         cluster,
         version.image,
@@ -213,6 +222,7 @@ def master(
             *[f"--kv-cache-tokens={kv_cache_tokens}"] * bool(kv_cache_tokens),
             *[f"--kv-cache-dtype={kv_cache_dtype}"] * (kv_cache_dtype != "auto"),
             *["--expert-offload"] * spec.placement.expert_offload,
+            *_draft_options(spec.draft, version.draft_revision),
             *spec.master.args,
         ],
         env=env,
@@ -239,6 +249,14 @@ def api_key_volume(key: SecretRef) -> tuple[str, Object]:
     """The kubelet keeps a mounted Secret current, whereas a variable is set once."""
     secret = {"secretName": key.name, "items": [{"key": key.key, "path": "keys"}]}
     return API_KEY_FOLDER, {"name": "api-keys", "secret": secret}
+
+
+def _draft_options(draft: DraftSpec | None, commit: str) -> Iterator[str]:
+    """They stay while a plan has no room for the draft model, or a failover would end streams."""
+    if draft:
+        yield f"--draft={draft_argument(draft)}"
+    if draft and draft.id:
+        yield f"--draft-revision={commit or draft.revision}"
 
 
 def _with_telemetry(cluster: CakeCluster, settings: PodSettings) -> PodSettings:

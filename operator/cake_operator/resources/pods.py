@@ -12,6 +12,7 @@ from cake_operator.kube.kinds import WORKLOAD_LABEL, Object, dig
 from cake_planner.inventory.resource_slices import is_claimed
 from cake_planner.schema.spec import (
     ClaimSource,
+    DraftSpec,
     HostPathSource,
     MasterSettings,
     NfsSource,
@@ -30,6 +31,10 @@ CACHE_FOLDER = f"{CACHE_MOUNT}/cake"
 GPU_TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
 SMALL_REQUESTS = {"requests": {"cpu": "100m", "memory": "256Mi"}}
 """The default resources, since a pod that requests nothing is the first to be evicted."""
+RANK_MIB = 512
+"""The default memory request for each rank of a stage that has several."""
+SHARED_MEMORY_MIB = 256
+"""For each rank. NCCL passes data between GPUs through /dev/shm, which has 64 MiB by default."""
 
 NO_GPU = {"NVIDIA_VISIBLE_DEVICES": "void"}
 """Under NVIDIA's runtime, a pod that asks for no GPU may otherwise see them all."""
@@ -51,8 +56,17 @@ def model_argument(cluster: CakeCluster) -> str:
     return str(PurePosixPath(MODEL_MOUNT, model.volume.sub_path))
 
 
+def draft_argument(draft: DraftSpec) -> str:
+    return draft.id or str(PurePosixPath(MODEL_MOUNT, draft.sub_path or ""))
+
+
 def revision_options(cluster: CakeCluster, revision: str) -> list[str]:
     return [] if cluster.parsed_spec.model.volume else [f"--revision={revision}"]
+
+
+def shared_memory(ranks: int) -> tuple[str, Object]:
+    size = {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_MIB * ranks}Mi"}
+    return "/dev/shm", {"name": "shm", "emptyDir": size}
 
 
 def secret_key_ref(ref: SecretRef | None) -> Object | None:
@@ -90,6 +104,7 @@ def pod_template(
     secrets: dict[str, Object | None],
     tolerations: Sequence[Object] = (),
     gpu: str | None = None,
+    ranks: int = 1,
     volumes: Sequence[tuple[str, Object]] = (),
     container: Object | None = None,
     pod: Object | None = None,
@@ -98,9 +113,9 @@ def pod_template(
     """A pod that meets the restricted Pod Security Standard, unless it mounts a hostPath or NFS.
 
     `settings` is the spec's `worker` or `master`, and `tolerations` are added to the placement's.
-    The pod requests one unit of the resource `gpu`, or with DRA has a claim from the template named
-    `workload`. Each of `volumes` comes with its mount path, and `secrets` are variables that come
-    from a Secret. `container` and `pod` hold this role's own fields. A gateway has no `cluster`.
+    The pod requests `ranks` units of the resource `gpu`, or with DRA has a claim from the template
+    named `workload`. Each of `volumes` comes with its mount path, and `secrets` are variables from
+    a Secret. `container` and `pod` hold this role's own fields. A gateway has no `cluster`.
     """
     if cluster:
         secrets = {
@@ -121,7 +136,7 @@ def pod_template(
         # The kubelet would expand $(NAME), and could so put a Secret on the command line.
         "args": [argument.replace("$", "$$") for argument in args],
         "env": _environment(settings, env if gpu else env | NO_GPU, secrets),
-        "resources": _resources(settings, gpu),
+        "resources": _resources(settings, gpu, ranks),
         "volumeMounts": [
             {"name": volume["name"], "mountPath": path}
             | ({} if "emptyDir" in volume else {"readOnly": True})
@@ -234,10 +249,13 @@ def _environment(
     return list({entry["name"]: entry for entry in env}.values())
 
 
-def _resources(settings: PodSettings, gpu: str | None) -> Object:
-    resources: Object = msgspec.to_builtins(settings.resources) or SMALL_REQUESTS
+def _resources(settings: PodSettings, gpu: str | None, ranks: int) -> Object:
+    default = SMALL_REQUESTS
+    if ranks > 1:
+        default = {"requests": {"cpu": f"{100 * ranks}m", "memory": f"{RANK_MIB * ranks}Mi"}}
+    resources: Object = msgspec.to_builtins(settings.resources) or default
     if gpu and is_claimed(gpu):
         return resources | {"claims": [{"name": "gpu"}]}
     if gpu:
-        return resources | {"limits": resources.get("limits", {}) | {gpu: 1}}
+        return resources | {"limits": resources.get("limits", {}) | {gpu: ranks}}
     return resources

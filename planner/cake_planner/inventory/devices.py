@@ -2,23 +2,29 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import lru_cache
 from typing import TypeVar
 
 from cake_planner.errors import CakeError
 from cake_planner.inventory.products import DATASHEETS
-from cake_planner.model.memory import GIB, usable_bytes
+from cake_planner.model.memory import GIB, MIB, usable_bytes
+from cake_planner.model.shape import ModelShape
 
 GB_PER_SECOND = 10**9
+NCCL_BYTES = 512 * MIB
+"""An estimate of NCCL's buffers and kernels on each GPU of a stage with several ranks."""
 
 Figure = TypeVar("Figure")
 
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """A whole GPU, a shared GPU, a MIG slice or a node's CPU, on which one stage can run."""
+    """A whole GPU, a shared GPU, a MIG slice or a node's CPU, on which one stage can run.
+
+    Under tensor parallelism it stands for all the stage's ranks, and the sizes are those of one.
+    """
 
     node: str
     slot: int
@@ -42,13 +48,35 @@ class Device:
     memory to take."""
     host_bytes: int = 0
     """A GPU's share of its node's memory, for offloaded experts."""
+    ranks: int = 1
+    delay: float = 0.0
+    """The measured seconds from the master to the node, if that is more than on a LAN."""
+    share: str = field(default="", compare=False)
+    """What the node has in place of equal whole GPUs, such as `MIG slices`."""
+    draft: ModelShape | None = field(default=None, compare=False)
+    """The draft model that a plan puts here. It stays the same device."""
+
+    @property
+    def rank_bandwidth(self) -> float:
+        """The ranks of a CPU read the same memory."""
+        return self.bandwidth / (self.ranks if self.kind == "cpu" else 1)
+
+    def with_ranks(self, ranks: int) -> "Device":
+        """That many GPUs like this one, or this CPU divided among that many processes."""
+        if self.kind == "cpu":
+            memory, usable = (
+                n * self.ranks // ranks for n in (self.memory_bytes, self.usable_bytes)
+            )
+            return replace(self, ranks=ranks, memory_bytes=memory, usable_bytes=usable)
+        usable = self.usable_bytes + NCCL_BYTES * ((self.ranks > 1) - (ranks > 1))
+        return replace(self, ranks=ranks, usable_bytes=max(usable, 1))
 
     def doubted(self) -> "Device":
         """This device with no more usable memory than its product can have."""
         if self.plausible_bytes is None:
             return self
-        usable = min(self.usable_bytes, usable_bytes(self.kind, self.plausible_bytes))
-        return replace(self, usable_bytes=usable)
+        most = usable_bytes(self.kind, self.plausible_bytes) - NCCL_BYTES * (self.ranks > 1)
+        return replace(self, usable_bytes=min(self.usable_bytes, most))
 
 
 class SkipCause(IntEnum):

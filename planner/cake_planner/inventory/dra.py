@@ -1,13 +1,14 @@
 """Reads a node's GPUs card by card, where Dynamic Resource Allocation (DRA) offers them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from cake_planner.errors import CakeError
 from cake_planner.inventory.devices import Device, SkipCause, Unusable, bandwidth_of, cause_of
-from cake_planner.inventory.gpus import NodeGpus, device_kind, holder_names, slots_of
+from cake_planner.inventory.gpus import NodeGpus, device_kind, holder_names, share_of, slots_of
 from cake_planner.inventory.image_support import check_gpu, check_labels
 from cake_planner.inventory.occupancy import GpuOccupancy, GpuReservation
+from cake_planner.inventory.ranks import rank_groups, too_few
 from cake_planner.inventory.resource_slices import SliceDevice, allocation_key, is_claimed
 from cake_planner.model.memory import gib, usable_bytes
 from cake_planner.schema.quantity import parse_quantity
@@ -16,7 +17,12 @@ Queues = Mapping[str, Sequence[GpuReservation]]
 
 
 def free_gpus(
-    gpus: NodeGpus, held: GpuOccupancy, in_use: Callable[[Device], bool], default_image: bool
+    gpus: NodeGpus,
+    held: GpuOccupancy,
+    in_use: Callable[[Device], bool],
+    default_image: bool,
+    ranks: int = 1,
+    planned: Collection[str] = (),
 ) -> tuple[list[Device], list[str]]:
     """The devices that a plan may use, and warnings. Raises if there are none.
 
@@ -42,6 +48,10 @@ def free_gpus(
         if default_image:
             check_labels(gpus.labels, "worker.image")
         devices, warnings = gpus.free(held, in_use)
+    if ranks > 1:
+        if not (groups := rank_groups(devices, ranks, in_use, planned)):
+            raise too_few(devices, ranks, [hold for hold in (*claimed, *counted) if not hold.ours])
+        devices = groups
     if not (claimed and counted):
         return devices, warnings
     if not (devices := list(filter(in_use, devices))):  # Any other may be in use after all.
@@ -101,9 +111,8 @@ class _SliceGpus:
             raise CakeError(f"its {gib(memory)} leave nothing after the reserve")
         slot, bandwidth = slots_of(card.resource)[0], bandwidth_of(kind, card.product, memory)
         sizes, shared = (memory, usable, bandwidth), self.gpus.override is not None
-        return Device(
-            self.gpus.node, slot, kind, card.product, *sizes, card.resource, shared=shared
-        )
+        place = self.gpus.node, slot, kind, card.product
+        return Device(*place, *sizes, card.resource, shared=shared, share=share_of(card.product))
 
     def _check_usable(self, card: SliceDevice) -> None:
         if self.default_image:

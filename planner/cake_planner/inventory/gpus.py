@@ -28,6 +28,7 @@ MIG = f"{VENDOR}mig-"
 MAX_GPUS_PER_NODE = 256
 MIXED = "mixed GPUs"
 """The product name for a node with several GPU models, whichever one its labels now show."""
+MIG_SLICES = "MIG slices"
 
 _GKE = "cloud.google.com/gke-"
 _AWS = ("karpenter.k8s.aws/instance-gpu-", "eks.amazonaws.com/instance-gpu-")
@@ -286,9 +287,17 @@ class NodeGpus:
                 resource,
                 plausible_bytes=plausible,
                 shared=self._time_sliced(resource) or self.override is not None,
+                share=self._share(resource, product),
             )
             for slot in slots_of(resource)[:units]
         ]
+
+    def _share(self, resource: str, product: str) -> str:
+        if self._time_sliced(resource):
+            return "time-sliced GPUs"
+        if self._shares(resource) > 1:
+            return "MPS shares"
+        return MIG_SLICES if resource.startswith(MIG) else share_of(product)
 
     def _memory(self, resource: str, kind: str) -> int:
         if self.override is not None:
@@ -348,6 +357,11 @@ class NodeGpus:
 
 def device_kind(product: str) -> str:
     return "unified" if _UNIFIED.search(product) else "gpu"
+
+
+def share_of(product: str) -> str:
+    """The `Device.share` that a product's name shows."""
+    return MIG_SLICES if "-MIG-" in product else MIXED if product == MIXED else ""
 
 
 def slots_of(resource: str) -> range:

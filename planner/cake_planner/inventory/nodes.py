@@ -1,6 +1,6 @@
 """Turns Kubernetes Nodes into devices, and gives a reason for each node that it skips."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from cake_planner.inventory.gpus import GPU
 from cake_planner.inventory.occupancy import NOTHING_HELD, GpuOccupancy, GpuReservation
 from cake_planner.inventory.profiles import Profile, current_profiles, with_measurements
 from cake_planner.inventory.resource_slices import SliceSpec, current_devices
-from cake_planner.model.memory import usable_bytes
+from cake_planner.model.memory import PROCESS_BYTES, usable_bytes
 from cake_planner.schema.quantity import parse_quantity
 from cake_planner.schema.spec import PlacementSpec, Toleration
 
@@ -137,12 +137,13 @@ def read_inventory(
     profiles: Mapping[str, Profile | None],
     default_image: bool = False,
     host_memory: bool = False,
+    planned: Collection[str] = (),
 ) -> dict[str, NodeInventory]:
     """Reads each node. `memory_limit` is the worker pod's, and bounds a stage on a CPU.
 
     If other workloads hold some of a node's GPUs, the devices that are `in_use` are kept first.
     With `default_image`, the GPUs that this image does not support are skipped.
-    With `host_memory`, each GPU gets its `host_bytes`.
+    With `host_memory`, each GPU gets its `host_bytes`. `planned` is for `rank_groups`.
     """
     overrides = {
         name: parse_quantity(settings.memory, f"placement.nodes.{name}.memory")
@@ -152,7 +153,7 @@ def read_inventory(
     nodes = list(nodes)
     by_name = _by_name(nodes)
     measured, profile_warnings = current_profiles(profiles, nodes)
-    unused_profiles = dict(profile_warnings)
+    unused_profiles, ranks = dict(profile_warnings), placement.ranks
 
     def read(name: str, node: _Node) -> NodeInventory:
         ceiling, override = ceilings.get(name, MemoryCeiling()), overrides.get(name)
@@ -161,11 +162,11 @@ def read_inventory(
         try:
             _check_schedulable(node, placement)
             if cards.present:
-                found, warnings = free_gpus(cards, held, in_use, default_image)
+                found, warnings = free_gpus(cards, held, in_use, default_image, ranks, planned)
                 if host_memory:
                     found = _with_host_memory(found, cards, memory_limit)
             elif placement.allow_cpu:
-                found = [_cpu(name, cards.allocatable, override, memory_limit)]
+                found = [_cpu(name, cards.allocatable, override, memory_limit, ranks)]
             else:
                 raise CakeError("no GPU labels, and placement.allowCPU is off")
         except CakeError as error:
@@ -283,13 +284,19 @@ def _tolerates(toleration: Toleration, taint: _Taint) -> bool:
 
 
 def _cpu(
-    node: str, allocatable: Mapping[str, str | int], override: int | None, limit: int | None
+    node: str,
+    allocatable: Mapping[str, str | int],
+    override: int | None,
+    limit: int | None,
+    ranks: int,
 ) -> Device:
     memory = override
     if memory is None:
         memory = parse_quantity(allocatable.get("memory", 0), "allocatable memory")
     if not memory:
         raise CakeError("no allocatable memory")
-    memory = min(memory, limit or memory)
+    if limit and (memory := min(memory, limit - (ranks - 1) * PROCESS_BYTES)) <= 0:
+        raise CakeError(f"worker.resources.limits.memory is too low for {ranks} processes")
     bandwidth = bandwidth_of("cpu", "CPU", memory)
-    return Device(node, 0, "cpu", "CPU", memory, usable_bytes("cpu", memory), bandwidth)
+    whole = Device(node, 0, "cpu", "CPU", memory, usable_bytes("cpu", memory), bandwidth)
+    return whole.with_ranks(ranks)

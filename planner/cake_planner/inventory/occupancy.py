@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from cake_planner.inventory.resource_slices import allocated_devices
+from cake_planner.inventory.resource_slices import allocated_devices, cards_of, is_claimed
 from cake_planner.schema.job_spec import KIND as JOB_KIND
 from cake_planner.schema.quantity import parse_quantity
 from cake_planner.schema.spec import GROUP, KIND
@@ -150,7 +150,7 @@ def gpu_occupancy(
         namespace, name = _key(each)
         own_plan = stages if (namespace, name) == but else own_plan
         holder = f"{KIND} {namespace}/{name}"
-        planned = Counter((holder, s.node, s.resource) for s in stages if s.resource)
+        planned = Counter((holder, s.node, gpu) for s in stages for gpu in _gpus_of(s))
         # Stages are matched to pods by count, so a renamed stage takes over the old pod's GPU.
         for (_, node, resource), units in planned.items():
             if (unbound := units - bound[holder, node, resource]) > 0:
@@ -178,6 +178,13 @@ def gpu_requests(pod: Object) -> Counter[str]:
     for container in pod.get("spec", {}).get("containers") or ():
         running += _requests(container)
     return running | peak
+
+
+def _gpus_of(stage: StageStatus) -> list[str]:
+    """The resource of each GPU that the stage takes."""
+    if is_claimed(stage.resource):
+        return cards_of(stage.resource)
+    return [stage.resource] * stage.ranks if stage.resource else []
 
 
 def _requests(container: Object) -> Counter[str]:

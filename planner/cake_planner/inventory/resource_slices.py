@@ -1,7 +1,8 @@
 """The ResourceSlices of NVIDIA's DRA driver, and the request that claims one of their GPUs.
 
 A GPU's `resource` is its DeviceClass and its UUID, as in `gpu.nvidia.com/GPU-2fa8`. Its name in the
-slice would not do: a reboot may change it, and a claim cannot select by it.
+slice would not do: a reboot may change it, and a claim cannot select by it. The resource of
+a stage with several GPUs is theirs, joined by commas.
 """
 
 import re
@@ -93,6 +94,20 @@ def current_devices(specs: Sequence[SliceSpec]) -> list[SliceDevice]:
 def is_claimed(resource: str) -> bool:
     """Whether a pod gets this GPU through a ResourceClaim, and not as an extended resource."""
     return resource.partition("/")[0] in _DEVICE_CLASSES.values()
+
+
+def joined(cards: Iterable[str]) -> str:
+    return ",".join(cards)
+
+
+def cards_of(resource: str) -> list[str]:
+    return resource.split(",")
+
+
+def device_requests(resource: str) -> list[Object]:
+    """A claim's `spec.devices.requests`, with an entry for each GPU of the stage."""
+    first, *more = map(device_request, cards_of(resource))
+    return [first, *(each | {"name": f"gpu-{rank}"} for rank, each in enumerate(more, 1))]
 
 
 def device_request(resource: str) -> Object:

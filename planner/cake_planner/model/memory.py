@@ -25,6 +25,8 @@ WINDOW_BATCH_BLOCKS = 4 * MAX_BATCH_TOKENS // BLOCK_TOKENS
 
 CONTEXT_BYTES = 400 * MIB
 """An estimate of the memory that each process's CUDA context takes."""
+PROCESS_BYTES = 400 * MIB
+"""An estimate of the host memory that a master, or a worker without its layers, takes."""
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CONCURRENCY = 4

@@ -156,6 +156,7 @@ class Inspection(msgspec.Struct, frozen=True, omit_defaults=True):
     feature_level: int = 0
     compressed: bytes = b""
     """Takes the place of a report that is too long: its JSON, in zlib's format."""
+    draft: ModelShape | None = None
 
     def encode(self) -> bytes:
         """Returns JSON that fits in a termination message."""
@@ -163,8 +164,8 @@ class Inspection(msgspec.Struct, frozen=True, omit_defaults=True):
         packed = Inspection(compressed=zlib.compress(plain, 9))
         refusal = Inspection(
             reason="UnsupportedModel",
-            message=f"the model's layers differ too much to describe in {MAX_REPORT_BYTES} bytes; "
-            + _ALIKE,
+            message=f"the layers of the model{' and the draft model' * bool(self.draft)} differ "
+            f"too much to describe in {MAX_REPORT_BYTES} bytes; {_ALIKE}",
         )
         forms = plain, *map(msgspec.json.encode, (packed, refusal))
         return next(form for form in forms if len(form) <= MAX_REPORT_BYTES)

@@ -4,7 +4,7 @@ import heapq
 import operator
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from cake_planner.inventory.devices import Device
@@ -12,6 +12,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.memory import Workload
 from cake_planner.model.shape import ModelShape
+from cake_planner.placement.estimates import all_reduce_seconds, draft_memory, shape_on
 from cake_planner.placement.search import SECOND, Candidate, SplitSearch
 
 _SMALL_FLEET = 64
@@ -25,20 +26,26 @@ def shortlist_of(devices: Sequence[Device], layer_count: int) -> Sequence[Device
     """
     if len(devices) <= _SMALL_FLEET:
         return devices
-    return best_devices(devices, max(layer_count, _SMALL_FLEET))
+    best = best_devices(devices, max(layer_count, _SMALL_FLEET))
+    return best + [device for device in devices if device.draft and device not in best]
 
 
 def best_devices(devices: Sequence[Device], depth: int) -> list[Device]:
     """Drops each device for which `depth` others are at least as fast and as large."""
     neighbours = Counter(device.node for device in devices)
     ranked = sorted(
-        devices, key=lambda d: (-d.bandwidth, -d.usable_bytes, -neighbours[d.node], d.node, d.slot)
+        devices,
+        key=lambda d: (-d.bandwidth, -d.usable_bytes, d.delay, -neighbours[d.node], d.node, d.slot),
     )
     kept, largest = [], [0] * depth
     for device in ranked:
         if heapq.heappushpop(largest, device.usable_bytes) < device.usable_bytes:
             kept.append(device)
     return kept
+
+
+def search_over(devices: Sequence[Device], layer_count: int, min_stages: int) -> SplitSearch:
+    return SplitSearch(layer_count, min_stages, any(device.draft for device in devices))
 
 
 def fitting_candidates(
@@ -71,6 +78,22 @@ def candidates_of(
     most_offloaded: int = 0,
 ) -> list[Candidate]:
     """Each GPU may leave `most_offloaded` bytes of experts on its host."""
+    converters = {
+        ranks: _converter(shape_on(shape, ranks), workload, span, most_offloaded)
+        for ranks in {device.ranks for device in devices}
+    }
+    return [
+        converters[device.ranks](
+            device, device.usable_bytes - draft_memory(shape, device, workload)
+        )
+        for device in devices
+    ]
+
+
+def _converter(
+    shape: ModelShape, workload: Workload, span: LayerRange, most_offloaded: int
+) -> Callable[[Device, int], Candidate]:
+    """Returns the function that gives the candidate for a device with so many bytes for layers."""
     count, blocks = len(span), memory.needed_blocks(workload)
     singles = [LayerRange(index, index) for index in span.indices]
     layer = memory.read_bytes(shape, workload, [span]) / count
@@ -91,27 +114,30 @@ def candidates_of(
         experts = [memory.expert_bytes(shape, workload, index) for index in span.indices]
         bare_runs = _largest_runs([*map(operator.sub, sizes, experts)])
 
-    def candidate(device: Device) -> Candidate:
+    def candidate(device: Device, usable: int) -> Candidate:
         # A layer's experts move together, so the last may be larger than what is lacking.
         offloaded = max(min(most_offloaded, device.host_bytes - max(experts), sum(experts)), 0)
-        rooms = (device.usable_bytes - overhead for overhead in overheads)
+        rooms = (usable - overhead for overhead in overheads)
         as_first, as_middle, as_last = (
             min(bisect_right(runs, room + offloaded), bisect_right(bare_runs, room))
             for room in rooms
         )
+        layer_time = layer * SECOND / device.rank_bandwidth + all_reduce_seconds(device) * SECOND
         return Candidate(
             node=device.node,
-            memory=device.usable_bytes,
-            layer_time=max(round(layer * SECOND / device.bandwidth), 1),
-            head_time=round(head * SECOND / device.bandwidth),
+            memory=usable,
+            layer_time=max(round(layer_time), 1),
+            head_time=round(head * SECOND / device.rank_bandwidth),
             as_first=as_first,
             as_middle=as_middle,
             as_last=as_last,
-            alone=device.usable_bytes + offloaded >= whole,
+            alone=usable + offloaded >= whole,
             slot=device.slot,
+            delay=round(device.delay * SECOND),
+            has_draft=bool(device.draft),
         )
 
-    return [candidate(device) for device in devices]
+    return candidate
 
 
 def _largest_runs(sizes: Sequence[int]) -> list[int]:

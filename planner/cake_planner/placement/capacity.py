@@ -4,8 +4,8 @@ The planner asks this of devices that node labels describe, and the master of th
 report. Both use these sums, so the master accepts what the planner has planned.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from cake_planner.batching import MAX_BATCH_TOKENS
@@ -31,6 +31,8 @@ class MemoryBudget:
     """Whether nothing else needs this memory, so that the KV cache may take all that is left."""
     host_bytes: int = 0
     """The memory of a GPU's host that offloaded experts may take."""
+    draft_bytes: Callable[[Workload], int] = field(default=lambda _: 0, compare=False)
+    """The part of the memory that a draft model takes, which grows with the context."""
 
     @cached_property
     def offloaded(self) -> dict[int, int]:
@@ -55,7 +57,7 @@ class MemoryBudget:
         return self._stage_bytes(blocks, batch_tokens) - self.offloaded_bytes
 
     def _stage_bytes(self, blocks: int, batch_tokens: int = MAX_BATCH_TOKENS) -> int:
-        return sum(
+        return self.draft_bytes(self.workload) + sum(
             memory.stage_bytes(self.shape, self.workload, stage, blocks, batch_tokens)
             for stage in self.stages
         )

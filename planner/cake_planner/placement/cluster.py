@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from statistics import median_low
 from typing import Any
 
 import msgspec
@@ -16,11 +17,14 @@ from cake_planner.inventory.nodes import Fleet, NodeInventory, read_inventory
 from cake_planner.inventory.occupancy import NOTHING_HELD, GpuOccupancy
 from cake_planner.inventory.profiles import Profile
 from cake_planner.layers import LayerRange
+from cake_planner.model.draft import draft_workload
 from cake_planner.model.memory import Workload, workload
 from cake_planner.model.shape import ModelShape
+from cake_planner.model.tensor_parallel import check_divisible
 from cake_planner.placement.cluster_context import Splits, choose_context, keep_context
-from cake_planner.placement.pins import PipelineRequirements, read_pins
-from cake_planner.placement.replicas import plan_replicas
+from cake_planner.placement.hints import tensor_parallel_hints
+from cake_planner.placement.pins import PipelineRequirements, read_pins, without
+from cake_planner.placement.replicas import plan_replicas, plan_with_optional_drafts
 from cake_planner.placement.running import with_running
 from cake_planner.placement.split import Plan, StagePlan
 from cake_planner.schema.names import worker_name
@@ -34,6 +38,7 @@ _TURN_ON_DISCOVERY = (
     "Operator, or give each node's card memory in placement.nodes"
 )
 _MOST_DOUBTS_NOTED = 3
+WITHOUT_DRAFT = "has no room for the draft model, and serves without it until there is"
 
 
 class NoFit(CakeError):
@@ -64,6 +69,15 @@ class ClusterPlan:
     """The old stages of pipelines that could not be replanned, and whose devices nobody took."""
     inventory: Mapping[str, NodeInventory] = field(default_factory=dict, compare=False, repr=False)
     """What was read from each node, for `plan_cluster`'s `known`."""
+    missing_drafts: int = 0
+    """How many pipelines have no room for the spec's draft model."""
+    hints: Sequence[str] = ()
+    """Settings that would be faster. They are shown after the notes."""
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """It is greater for more pipelines, and then for fewer that lack their draft model."""
+        return len(self.pipelines), -self.missing_drafts
 
     @property
     def workers(self) -> dict[str, StagePlan]:
@@ -85,6 +99,8 @@ class ClusterPlan:
                 used_bytes=stage.used_bytes,
                 shared=stage.device.shared,
                 host_bytes=stage.host_bytes,
+                tensor_parallel=stage.device.ranks * (stage.device.ranks > 1),
+                draft_bytes=stage.draft_bytes,
             )
             for number, pipeline in self.pipelines.items()
             for name, stage in pipeline.workers.items()
@@ -110,6 +126,9 @@ def plan_cluster(
     serving: Collection[str] = (),
     known: Mapping[str, NodeInventory] = {},
     context: int = 0,
+    draft: ModelShape | None = None,
+    draft_is_optional: bool = False,
+    delays: Mapping[str, float] = {},
 ) -> ClusterPlan:
     """Plans as many of `spec.replicas` pipelines as fit, numbered from `pipeline`.
 
@@ -118,12 +137,16 @@ def plan_cluster(
     made from scratch. The stages named in `serving` keep their devices on nodes that are skipped.
     `known` stands for further nodes, which have not changed since an earlier plan read them.
     `context` is the one that an earlier plan chose, because the spec sets none.
+    `draft` is the shape of `spec.draft`, and `delays` are the measured ones, by node.
     """
     model = spec.model
     settings = model.dtype, model.quantization, model.kv_cache_dtype or "auto"
     load = workload(
         shape, spec.context, spec.concurrency, *settings, None, spec.placement.expert_offload
     )
+    check_divisible(shape, load, spec.placement.ranks)
+    if draft:
+        draft_workload(draft, shape, load)  # This refuses a pair that cannot work.
     if not spec.replicas:
         return ClusterPlan(load, {}, [], [])
     placement, numbers = spec.placement, range(pipeline, pipeline + spec.replicas)
@@ -153,19 +176,24 @@ def plan_cluster(
             profiles,
             default_image,
             shape.has_experts,
+            {stage.resource for stages in running.values() for stage in stages},
         ),
     }
     fleet = with_running(Fleet.of(inventory), name, (s for s in old_stages if s.name in serving))
-    requirements = PipelineRequirements(shape, load, placement.objective, placement.min_stages)
+    fleet = _with_delays(fleet, delays)
+    goals = placement.objective, placement.min_stages
+    requirements = PipelineRequirements(shape, load, *goals, draft)
+    replicas = plan_with_optional_drafts if draft and draft_is_optional else plan_replicas
 
     def split_for(devices: Sequence[Device], load: Workload) -> Splits:
         before: dict[int, list[tuple[Device, LayerRange]]] = defaultdict(list)
         for device in devices if previous else ():
             if (old := stage_on(device)) and old.layers:
-                before[old.pipeline].append((device, LayerRange.parse(old.layers)))
+                as_it_was = replace(device, draft=draft if old.draft_bytes else None)
+                before[old.pipeline].append((as_it_was, LayerRange.parse(old.layers)))
         try:
             pins = read_pins(placement, shape, fleet)
-            return plan_replicas(replace(requirements, load=load), devices, numbers, before, pins)
+            return replicas(replace(requirements, load=load), devices, numbers, before, pins)
         except CakeError as error:
             if error.reason != "NoFit":
                 raise
@@ -198,6 +226,16 @@ def plan_cluster(
     }
     load = plans[min(plans)].workload or load
     notes = [*_notes(plans.values(), placement, fleet), *shape.notes]
+    undrafted = [n for n, each in pipelines.items() if draft and not each.plan.draft_device]
+    notes += [f"pipeline {number} {WITHOUT_DRAFT}" for number in undrafted]
+    hints: list[str] = []
+    if placement.objective == "latency" or placement.ranks > 1:
+        first, *others = (each.plan for each in pipelines.values())
+        nodes_used = {stage.device.node for stage in first.stages}
+        near = [device for device in doubted if device.node in nodes_used]
+        near = without(near, [stage for other in others for stage in other.assignment])
+        pins = read_pins(placement, shape, fleet) if pipeline in plans else {}
+        hints += tensor_parallel_hints(replace(requirements, load=load), first, near, pins)
     if shortage:
         shortage += _held_by(fleet, shortage)
         notes.insert(
@@ -206,7 +244,8 @@ def plan_cluster(
     taken = (stage_on(stage.device) for split in plans.values() for stage in split.stages)
     gone = plans.keys() | {stage.pipeline for stage in taken if stage}
     stale = [s for s in old_stages if s.pipeline in numbers and s.pipeline not in gone]
-    return ClusterPlan(load, pipelines, _skipped_status(fleet.skipped), notes, stale, inventory)
+    skipped = _skipped_status(fleet.skipped)
+    return ClusterPlan(load, pipelines, skipped, notes, stale, inventory, len(undrafted), hints)
 
 
 def no_fit(problem: str, fleet: Fleet, placement: PlacementSpec) -> NoFit:
@@ -222,6 +261,15 @@ def no_fit(problem: str, fleet: Fleet, placement: PlacementSpec) -> NoFit:
     if not fleet.labelled:
         problem += f"; {_TURN_ON_DISCOVERY}"
     return NoFit(problem, "NoFit", fleet.skipped)
+
+
+def _with_delays(fleet: Fleet, delays: Mapping[str, float]) -> Fleet:
+    """A node that has not been measured is taken to be like most of the others."""
+    if not any(delays.values()):
+        return fleet
+    usual = median_low(delays.values())
+    devices = (replace(d, delay=delays.get(d.node, usual)) for d in fleet.devices)
+    return replace(fleet, devices=tuple(devices))
 
 
 def _held_by(fleet: Fleet, message: str) -> str:

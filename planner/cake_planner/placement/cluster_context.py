@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from cake_planner.inventory.devices import Device
-from cake_planner.layers import LayerRange
 from cake_planner.model.memory import Workload
 from cake_planner.model.shape import ModelShape
 from cake_planner.placement.capacity import MemoryBudget
@@ -15,6 +14,7 @@ from cake_planner.placement.context import (
     starts_offloading,
     with_context,
 )
+from cake_planner.placement.replan import Assignment
 from cake_planner.placement.split import Plan, size_plan, stage_budget
 
 Splits = tuple[dict[int, Plan], str]
@@ -42,6 +42,7 @@ def choose_context(
     moved = split([d for d in devices if d in used], roomy)[0]
     is_allowed = _stages(moved) == _stages(plans) if is_running else len(moved) == len(plans)
     before, after = _budgets(shape, shortest, plans), _budgets(shape, roomy, moved)
+    is_allowed &= _drafts(moved) >= _drafts(plans)
     if is_allowed and not starts_offloading(before, after):
         plans, shortest = moved, roomy
     load = longest_within(shortest, _budgets(shape, shortest, plans))
@@ -49,8 +50,12 @@ def choose_context(
     return {n: replace(plan, better=better.get(n)) for n, plan in sized.items()}, shortage
 
 
-def _stages(plans: Mapping[int, Plan]) -> dict[int, list[tuple[Device, LayerRange]]]:
-    return {n: [(s.device, s.layers) for s in plan.stages] for n, plan in plans.items()}
+def _stages(plans: Mapping[int, Plan]) -> dict[int, Assignment]:
+    return {n: plan.assignment for n, plan in plans.items()}
+
+
+def _drafts(plans: Mapping[int, Plan]) -> int:
+    return sum(bool(plan.draft_device) for plan in plans.values())
 
 
 def _budgets(shape: ModelShape, load: Workload, plans: Mapping[int, Plan]) -> list[MemoryBudget]:

@@ -7,13 +7,15 @@ from typing import Any
 
 from msgspec import structs
 
+from cake_planner.errors import CakeError
 from cake_planner.inventory.devices import Device
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.memory import Workload, gib
 from cake_planner.model.shape import LayerShape, ModelShape
-from cake_planner.placement.candidates import fitting_candidates, shortlist_of
-from cake_planner.placement.search import SplitSearch
+from cake_planner.model.tensor_parallel import check_divisible
+from cake_planner.placement.candidates import fitting_candidates, search_over, shortlist_of
+from cake_planner.placement.estimates import draft_memory, shape_on
 
 _VARIANT_GROWTH = 1.03
 """A variant of 4 bits or more takes at most this multiple of its file size in memory."""
@@ -23,6 +25,7 @@ def why_no_fit(
     shape: ModelShape, workload: Workload, devices: Sequence[Device], stages: int
 ) -> str:
     shortlist = shortlist_of(devices, shape.layer_count)
+    ranks = max((device.ranks for device in devices), default=1)
     whole = [LayerRange(0, shape.layer_count - 1)]
     if stages > shape.layer_count:
         return (
@@ -31,15 +34,27 @@ def why_no_fit(
         )
 
     def fits(
-        context: int, concurrency: int, least: int = stages, of: ModelShape = shape, **changes: Any
+        context: int,
+        concurrency: int,
+        least: int = stages,
+        of: ModelShape = shape,
+        on: Sequence[Device] = shortlist,
+        **changes: Any,
     ) -> object:
         smaller = replace(workload, context=context, concurrency=concurrency, **changes)
-        search = SplitSearch(shape.layer_count, least)
-        return fitting_candidates(of, smaller, shortlist, whole[0], search)
+        try:
+            check_divisible(of, smaller, ranks)
+        except CakeError:
+            return False
+        search = search_over(on, shape.layer_count, least)
+        return fitting_candidates(of, smaller, on, whole[0], search)
 
     context, concurrency = workload.context, workload.concurrency
     fewer = _largest(stages - 1, lambda n: fits(context, concurrency, n))
     remedies = [f"minStages {fewer}"] if fewer else []
+    draft = sum(draft_memory(shape, device, workload) for device in shortlist)
+    if draft and fits(context, concurrency, on=[replace(d, draft=None) for d in shortlist]):
+        remedies.append("no draft model")
     if most := _largest(concurrency, lambda n: fits(context, n)):
         remedies.append(f"concurrency {most}")
     if most := _largest(context, lambda n: fits(n, concurrency)):
@@ -63,16 +78,21 @@ def why_no_fit(
             remedies.append(f"the variant {name} ({gib(size)})")
             break
 
-    cache = memory.kv_cache_bytes(shape, workload, whole, memory.needed_blocks(workload))
-    activations = memory.activation_bytes(shape, workload, whole)
-    needed, available = weights + cache + activations, sum(d.usable_bytes for d in devices)
+    own = shape_on(shape, ranks)
+    weights = ranks * memory.weight_bytes(own, workload, whole)
+    cache = ranks * memory.kv_cache_bytes(own, workload, whole, memory.needed_blocks(workload))
+    activations = ranks * memory.activation_bytes(own, workload, whole)
+    draft *= ranks  # All ranks hold equal shares, so the others cannot use what the first lacks.
+    needed = weights + cache + activations + draft
+    available = sum(device.usable_bytes * device.ranks for device in devices)
     message = (
         f"the model needs {gib(needed)} (weights {gib(weights)}, KV cache {gib(cache)} for "
-        f"context {context} and concurrency {concurrency}, activations {gib(activations)}), and "
+        f"context {context} and concurrency {concurrency}, activations {gib(activations)}"
+        f"{f', draft model {gib(draft)}' * bool(draft)}), and "
     )
     if not devices:
         return f"{message}no device is usable"
-    message += f"{gib(available)} is usable on {len(devices)} device{'s' * (len(devices) != 1)}"
+    message += f"{gib(available)} is usable on {count_of(devices)}"
     if workload.expert_offload:
         message += f", with {gib(sum(d.host_bytes for d in devices))} on their hosts for experts"
     if len(devices) < stages:
@@ -81,10 +101,19 @@ def why_no_fit(
         message += f", which cannot form the {stages} stages that minStages asks for"
     elif available >= needed:
         message += ", but layers cannot be divided and each stage has activations of its own"
+        message += ", and the draft model must fit beside a stage" * bool(draft)
     if remedies:
         return f"{message}; it would fit with {', or with '.join(remedies)}"
     remedy = "add devices or use a smaller model"
     return f"{message}; no smaller context, concurrency or quantization fits, so {remedy}"
+
+
+def count_of(devices: Sequence[Device]) -> str:
+    plural, ranks = "s" * (len(devices) != 1), max((d.ranks for d in devices), default=1)
+    if ranks == 1:
+        return f"{len(devices)} device{plural}"
+    unit = "ranks" if any(device.kind == "cpu" for device in devices) else "GPUs"
+    return f"{len(devices)} group{plural} of {ranks} {unit}"
 
 
 def _scaled(shape: ModelShape, workload: Workload, factor: float) -> ModelShape:

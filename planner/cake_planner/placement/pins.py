@@ -1,6 +1,7 @@
 """Plans one pipeline around the layers that `placement.nodes` pins."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise, permutations
 
@@ -11,8 +12,16 @@ from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.memory import Workload, gib
 from cake_planner.model.shape import ModelShape
+from cake_planner.placement.draft_hosts import (
+    beside_each_stage,
+    best_plan,
+    likely_hosts,
+    with_draft,
+)
+from cake_planner.placement.estimates import draft_memory, shape_on
+from cake_planner.placement.no_fit import count_of, why_no_fit
 from cake_planner.placement.replan import Assignment, gaps_between
-from cake_planner.placement.split import Plan, assign, fits, plan, size_plan
+from cake_planner.placement.split import Plan, assign, can_hold, fits, plan, size_plan
 from cake_planner.schema.spec import PlacementSpec
 
 _GAP_ORDERS = 6
@@ -58,6 +67,7 @@ class PipelineRequirements:
     load: Workload
     objective: str
     min_stages: int
+    draft: ModelShape | None = None
 
     def keep(self, previous: Assignment, pins: Pins) -> Plan | None:
         """Returns the plan for `previous` if that assignment still fits and satisfies the pins."""
@@ -65,11 +75,39 @@ class PipelineRequirements:
             held = [i for device, layers in previous if device.node == node for i in layers.indices]
             if held != list(pinned.indices):
                 return None
-        if len(previous) < self.min_stages or not fits(self.shape, self.load, previous):
-            return None
-        return size_plan(self.shape, self.load, previous)
+        for split in beside_each_stage(previous, self.draft):
+            if len(split) >= self.min_stages and fits(self.shape, self.load, split):
+                return size_plan(self.shape, self.load, split)
+        return None
 
     def plan(self, devices: Sequence[Device], pins: Pins, previous: Assignment = ()) -> Plan:
+        """With a draft model, it plans the layers around each device that might hold that."""
+        if not (self.draft and devices):
+            return self._plan_layers(devices, pins, previous)
+        preferred, plans = [device for device, _ in previous if device in devices], []
+        if pins or can_hold(self.shape, self.load, devices, self.min_stages):
+            preferred += [stage.device for stage in self._plan_layers(devices, pins).stages]
+            for host in likely_hosts(devices, preferred):
+                marked = with_draft(devices, host, self.draft)
+                if pins or can_hold(self.shape, self.load, marked, self.min_stages):
+                    with suppress(CakeError):
+                        plans.append(self._plan_layers(marked, pins, previous))
+        if plans := [each for each in plans if each.draft_device]:
+            return best_plan(plans, self.objective, previous)
+        largest = max(devices, key=lambda device: device.usable_bytes)
+        marked = with_draft(devices, largest, self.draft)
+        if not pins:
+            raise CakeError(why_no_fit(self.shape, self.load, marked, self.min_stages), "NoFit")
+        size = sum(draft_memory(self.shape, device, self.load) for device in marked)
+        raise CakeError(
+            f"the pins leave no stage room for the draft model, which needs {gib(size)}; pin fewer "
+            "layers to one node, or use a smaller draft model or none",
+            "NoFit",
+        )
+
+    def _plan_layers(
+        self, devices: Sequence[Device], pins: Pins, previous: Assignment = ()
+    ) -> Plan:
         if not pins:
             return plan(self.shape, self.load, devices, self.objective, self.min_stages, previous)
         pools = {span: [d for d in devices if d.node == node] for node, span in pins.items()}
@@ -135,9 +173,9 @@ class PipelineRequirements:
         )
 
     def _describe_shortage(self, spans: list[LayerRange], devices: Sequence[Device]) -> str:
-        need = memory.stage_bytes(self.shape, self.load, spans, memory.needed_blocks(self.load))
-        usable = sum(device.usable_bytes for device in devices)
-        count = f"{len(devices)} device{'s' * (len(devices) != 1)}"
+        ranks, blocks = max((d.ranks for d in devices), default=1), memory.needed_blocks(self.load)
+        need = ranks * memory.stage_bytes(shape_on(self.shape, ranks), self.load, spans, blocks)
+        usable, count = ranks * sum(device.usable_bytes for device in devices), count_of(devices)
         return f"they need {gib(need)} in whole layers, and {gib(usable)} is usable on {count}"
 
 

@@ -33,7 +33,7 @@ def plan_replicas(
     previous = {n: sorted(stages, key=lambda stage: stage[1]) for n, stages in previous.items()}
 
     def free(but: int | None = None) -> list[Device]:
-        taken = [stage for n, plan in plans.items() if n != but for stage in _assignment(plan)]
+        taken = [stage for n, plan in plans.items() if n != but for stage in plan.assignment]
         return [d for d in without(devices, taken) if but == first or d.node not in pins]
 
     def pins_of(number: int) -> Pins:
@@ -70,6 +70,35 @@ def plan_replicas(
     return plans, shortage
 
 
+def plan_with_optional_drafts(
+    requirements: PipelineRequirements,
+    devices: Sequence[Device],
+    numbers: range,
+    previous: Mapping[int, Assignment],
+    pins: Pins,
+) -> tuple[dict[int, Plan], str]:
+    """Like `plan_replicas`, but a pipeline goes without the draft model if more can then serve."""
+    drafted: tuple[dict[int, Plan], str] = {}, ""
+    with suppress(CakeError):
+        drafted = plan_replicas(requirements, devices, numbers, previous, pins)
+    if len(drafted[0]) == len(numbers):
+        return drafted
+    bare = replace(requirements, draft=None)
+    plans, shortage = plan_replicas(bare, devices, numbers, previous, pins)
+    if len(plans) == len(drafted[0]):
+        return drafted
+    old = {device: device for stages in previous.values() for device, _ in stages}
+    for number in sorted(plans):
+        own = [(old.get(device, device), layers) for device, layers in plans[number].assignment]
+        taken = [stage for n, plan in plans.items() if n != number for stage in plan.assignment]
+        own_pins = pins if number == numbers[0] else {}
+        free = [d for d in without(devices, taken) if own_pins or d.node not in pins]
+        with suppress(CakeError):
+            kept = requirements.keep(own, own_pins)
+            plans[number] = kept or requirements.plan(free, own_pins, own)
+    return plans, shortage
+
+
 def _plan_new(
     requirements: PipelineRequirements, devices: Sequence[Device], count: int
 ) -> tuple[list[Plan], str]:
@@ -99,7 +128,7 @@ def _plan_greedily(
     try:
         for _ in range(count):
             plans.append(requirements.plan(devices, {}))
-            devices = without(devices, _assignment(plans[-1]))
+            devices = without(devices, plans[-1].assignment)
     except CakeError as error:
         return plans, str(error)
     return plans, ""
@@ -118,7 +147,3 @@ def _partition(devices: Sequence[Device], count: int) -> list[list[Device]]:
 
 def _rate(plans: Sequence[Plan]) -> float:
     return sum(1 / plan.cost("throughput") for plan in plans)
-
-
-def _assignment(plan: Plan) -> Assignment:
-    return [(stage.device, stage.layers) for stage in plan.stages]

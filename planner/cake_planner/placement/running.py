@@ -33,7 +33,8 @@ def with_running(fleet: Fleet, cluster: str, stages: Iterable[StageStatus]) -> F
 
 
 def _device(stage: StageStatus, slot: int) -> Device:
-    kind, memory = device_kind(stage.product) if stage.resource else "cpu", stage.memory_bytes
+    kind = device_kind(stage.product) if stage.resource else "cpu"
+    memory = stage.memory_bytes * (stage.ranks if kind == "cpu" else 1)
     usable, bandwidth = usable_bytes(kind, memory), bandwidth_of(kind, stage.product, memory)
     sizes = memory, usable, bandwidth
     return Device(
@@ -45,4 +46,5 @@ def _device(stage: StageStatus, slot: int) -> Device:
         stage.resource,
         shared=stage.shared,
         host_bytes=stage.host_bytes,
-    )
+        share="GPUs that its labels no longer describe",
+    ).with_ranks(stage.ranks)

@@ -13,8 +13,12 @@ from math import prod
 from typing import NamedTuple
 
 SECOND = 10**12
-LOCAL_HOP = SECOND // 5000
-NETWORK_HOP = SECOND // 1000
+MEASURED_HOP_SECONDS = 0.0015
+"""What a second stage on the same host adds to a token, from docs/reference/performance.md."""
+LAN_SECONDS = 0.0005
+"""What a wired LAN is assumed to add to a hop."""
+LOCAL_HOP = round(MEASURED_HOP_SECONDS * SECOND)
+NETWORK_HOP = LOCAL_HOP + round(LAN_SECONDS * SECOND)
 """The time of a hop between two nodes. It replaces LOCAL_HOP and is not added to it."""
 
 EXACT_SELECTIONS = 4096
@@ -38,7 +42,14 @@ class Candidate(NamedTuple):
     alone: bool
     """Whether the whole model fits on it."""
     slot: int
-    """This is the last field, so that `candidate[:-1]` is equal for interchangeable devices."""
+    delay: int = 0
+    """A token crosses the node's link twice: on its way in and on its way out."""
+    has_draft: bool = False
+
+    @property
+    def traits(self) -> tuple[object, ...]:
+        """Everything but the slot, and so equal for interchangeable devices."""
+        return self[:8] + self[9:]
 
     def within(self, limit: int, layers: int) -> "Candidate":
         """This device, with its capacities cut so that no stage takes longer than `limit`."""
@@ -49,7 +60,7 @@ class Candidate(NamedTuple):
             min(self.as_middle, plain),
             min(self.as_last, max(with_head, 0)),
             self.alone and with_head >= layers,
-            self.slot,
+            *self[8:],
         )
 
 
@@ -62,12 +73,15 @@ class SplitSearch:
 
     layers: int
     min_stages: int
+    needs_draft: bool = False
+    """Whether an order must include the candidate that has the draft model."""
 
     def any_order(self, hosts: Sequence[Candidate]) -> Order | None:
         """Any order that holds the model. The search is complete: None means that no order does."""
-        if self.min_stages == 1 and (whole := next((h for h in hosts if h.alone), None)):
-            return [whole]
-        hosts = [host for host in hosts if host.as_middle]
+        alone = ([host] for host in hosts if host.alone and self.min_stages == 1)
+        if whole := next(filter(self._is_allowed, alone), None):
+            return whole
+        hosts = self._draft_first([host for host in hosts if host.as_middle])
         # A pipeline never returns to a node, so its two ends are on different nodes, or it uses
         # only one.
         attempts = chain(
@@ -78,7 +92,7 @@ class SplitSearch:
             if ends and max(self.min_stages, 2) <= min(len(group), self.layers):
                 middle = [host for host in group if host not in ends][: self.layers - 2]
                 order = [ends[0], *middle, ends[1]]
-                if sum(capacities(order)) >= self.layers:
+                if sum(capacities(order)) >= self.layers and self._is_allowed(order):
                     return order
         return None
 
@@ -103,7 +117,8 @@ class SplitSearch:
         best = self.any_order(hosts)
         assert best, "the caller has checked that the model fits"
         best_score = self._score(best)
-        bounded = ((self._bound(chosen), chosen) for chosen in self._selections(hosts))
+        allowed = filter(self._is_allowed, self._selections(hosts))
+        bounded = ((self._bound(chosen), chosen) for chosen in allowed)
         for bound, chosen in sorted(pair for pair in bounded if pair[0] < best_score):
             if bound >= best_score:
                 break
@@ -127,6 +142,12 @@ class SplitSearch:
             counts[stage] += 1
         return counts
 
+    def _is_allowed(self, hosts: Order) -> bool:
+        return not self.needs_draft or any(host.has_draft for host in hosts)
+
+    def _draft_first(self, hosts: list[Candidate]) -> list[Candidate]:
+        return sorted(hosts, key=lambda host: not host.has_draft) if self.needs_draft else hosts
+
     def _score(self, order: Order) -> tuple[float, int]:
         room = [self.layers * order[0].alone] if len(order) == 1 else capacities(order)
         return self._time(order, room) + order[-1].head_time, -sum(h.memory for h in order)
@@ -140,6 +161,7 @@ class SplitSearch:
         if sum(room) < self.layers or not all(room):
             return float("inf")
         time, spare = hop_time([host.node for host in hosts]), self.layers - len(hosts)
+        time += 2 * sum({host.node: host.delay for host in hosts}.values())
         for layer_time, most in sorted(zip((h.layer_time for h in hosts), room, strict=True)):
             extra = min(most - 1, spare)
             time, spare = time + (1 + extra) * layer_time, spare - extra
@@ -163,7 +185,9 @@ class SplitSearch:
             room[host.node] += host.as_middle
 
         def time_with_hops(host: Candidate) -> float:
-            crossing = (NETWORK_HOP - LOCAL_HOP) / min(room[host.node], self.layers)
+            crossing = (NETWORK_HOP - LOCAL_HOP + 2 * host.delay) / min(
+                room[host.node], self.layers
+            )
             return host.layer_time + LOCAL_HOP / host.as_middle + crossing
 
         rankings = [hosts, sorted(hosts, key=time_with_hops)]
@@ -173,6 +197,10 @@ class SplitSearch:
         for floor in {*speeds[:_SPEED_FLOORS], speeds[-1]}:
             for ranking in largest, largest_nodes:
                 rankings.append([host for host in ranking if host.layer_time <= floor])
+        if any(host.delay for host in hosts):
+            rankings += [sorted(ranking, key=lambda host: host.delay) for ranking in rankings]
+        drafting = [host for host in hosts if host.has_draft]
+        rankings = [drafting + [h for h in ranking if not h.has_draft] for ranking in rankings]
         for leaders in {tuple(ranking[: self.layers]) for ranking in rankings}:
             yield from self._shortest_fit(leaders)
         if self.min_stages == 1:
@@ -251,13 +279,13 @@ def _canonical(order: Order) -> Order:
         return order
     first, last = order[0], order[-1]
     middle = sorted(order[1:-1], key=lambda h: (h.node != first.node, h.node == last.node, h))
-    in_turn = {equals[0][:-1]: iter(sorted(equals)) for equals in _equal_groups(order)}
-    return [next(in_turn[host[:-1]]) for host in (first, *middle, last)]
+    in_turn = {equals[0].traits: iter(sorted(equals)) for equals in _equal_groups(order)}
+    return [next(in_turn[host.traits]) for host in (first, *middle, last)]
 
 
 def _equal_groups(hosts: Order) -> list[list[Candidate]]:
     """Groups of candidates that differ only in their slot."""
     groups = defaultdict(list)
     for host in hosts:
-        groups[host[:-1]].append(host)
+        groups[host.traits].append(host)
     return list(groups.values())

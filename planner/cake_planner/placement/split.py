@@ -11,8 +11,14 @@ from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.memory import Workload
 from cake_planner.model.shape import ModelShape
-from cake_planner.placement.candidates import fitting_candidates, shortlist_of
+from cake_planner.placement.candidates import fitting_candidates, search_over, shortlist_of
 from cake_planner.placement.capacity import MemoryBudget, pipeline_kv_blocks
+from cake_planner.placement.estimates import (
+    all_reduce_seconds,
+    draft_memory,
+    draft_seconds,
+    shape_on,
+)
 from cake_planner.placement.no_fit import why_no_fit
 from cake_planner.placement.replan import (
     Assignment,
@@ -21,17 +27,21 @@ from cake_planner.placement.replan import (
     visits_nodes_once,
     with_replacements,
 )
-from cake_planner.placement.search import LOCAL_HOP, NETWORK_HOP, SECOND, SplitSearch, capacities
+from cake_planner.placement.search import LOCAL_HOP, NETWORK_HOP, SECOND, capacities
 
 WORTH_MOVING = 0.95
 """A fresh plan counts as better if it takes less than this fraction of the kept plan's time."""
 WORTH_STAYING = 1.25
 """After a lost node, a replan that moves fewer layers may be this many times as slow as the
 best."""
+OFFLOAD_SECONDS = 0.0002
+"""The assumed time to pass a token to a layer's offloaded experts and back."""
 
 
 @dataclass(frozen=True)
 class StagePlan:
+    """The sizes are those of one rank."""
+
     device: Device
     layers: LayerRange
     weight_bytes: int
@@ -41,10 +51,13 @@ class StagePlan:
     """The stage's estimated time for one token."""
     host_bytes: int = 0
     """The offloaded experts, which are not part of `weight_bytes`."""
+    draft_bytes: int = 0
+    draft_seconds: float = 0.0
+    """The draft model's time for each pass through the pipeline."""
 
     @property
     def used_bytes(self) -> int:
-        return self.weight_bytes + self.kv_bytes + self.activation_bytes
+        return self.weight_bytes + self.kv_bytes + self.activation_bytes + self.draft_bytes
 
 
 @dataclass(frozen=True)
@@ -56,15 +69,26 @@ class Plan:
     workload: Workload | None = None
 
     @property
+    def assignment(self) -> Assignment:
+        return [(stage.device, stage.layers) for stage in self.stages]
+
+    @property
+    def draft_device(self) -> Device | None:
+        return next((stage.device for stage in self.stages if stage.device.draft), None)
+
+    @property
     def token_seconds(self) -> float:
         """The estimated time of one token through every stage and hop."""
         nodes = [stage.device.node for stage in self.stages]
         hops = sum(LOCAL_HOP if here == there else NETWORK_HOP for here, there in pairwise(nodes))
-        return sum(stage.seconds for stage in self.stages) + hops / SECOND
+        delays = {stage.device.node: stage.device.delay for stage in self.stages}
+        return sum(s.seconds for s in self.stages) + hops / SECOND + 2 * sum(delays.values())
 
     def cost(self, objective: str) -> float:
-        slowest = max(stage.seconds for stage in self.stages)
-        return slowest if objective == "throughput" else self.token_seconds
+        """Under load nothing is drafted, so the draft model's time counts only for latency."""
+        if objective == "throughput":
+            return max(stage.seconds for stage in self.stages)
+        return self.token_seconds + sum(stage.draft_seconds for stage in self.stages)
 
 
 def plan(
@@ -78,13 +102,15 @@ def plan(
     """The best split, or `previous` if that still fits.
 
     If some of its devices are gone, as after a lost node, this replans: of the splits that are
-    almost as fast as the best, it takes the one that moves the fewest layers.
+    almost as fast as the best, it takes the one that moves the fewest layers. A device that has
+    a draft model always gets layers.
     """
     if objective not in ("latency", "throughput"):
         raise CakeError(f"{objective!r} is not an objective; choose latency or throughput")
     if min_stages < 1:
         raise CakeError(f"a pipeline cannot have {min_stages} stages; ask for 1 or more")
-    search, whole = SplitSearch(shape.layer_count, min_stages), LayerRange(0, shape.layer_count - 1)
+    search = search_over(devices, shape.layer_count, min_stages)
+    whole = LayerRange(0, shape.layer_count - 1)
     shortlist = shortlist_of(devices, shape.layer_count)
     if workload.expert_offload:  # A GPU with its host's CPU is faster than a CPU alone.
         gpus = [device for device in shortlist if device.kind != "cpu"]
@@ -99,6 +125,8 @@ def plan(
         by_place[candidate.node, candidate.slot] for candidate in search.least_latency(candidates)
     ]
     present, holds = set(devices) if previous else set(), partial(_holds, shape, workload)
+    drafting = {device: device for device in devices if device.draft}
+    previous = [(drafting.get(d) or replace(d, draft=None), layers) for d, layers in previous]
 
     def shared(order: Sequence[Device]) -> Assignment:
         """Divides the layers among the devices in this order. Returns () if they do not fit."""
@@ -108,7 +136,7 @@ def plan(
         return _in_runs(order, search.share(line))
 
     def is_valid(split: Assignment) -> bool:
-        here = present.issuperset(dict(split))
+        here = present >= dict(split).keys() >= drafting.keys()
         return here and len(split) >= min_stages and fits(shape, workload, split)
 
     def cost(split: Assignment) -> float:
@@ -139,7 +167,7 @@ def assign(
     min_stages: int,
 ) -> Assignment:
     """The best split of a part of the model. Empty if that does not fit."""
-    search = SplitSearch(len(span), min_stages)
+    search = search_over(devices, len(span), min_stages)
     shortlist = shortlist_of(devices, len(span))
     if not (candidates := fitting_candidates(shape, workload, shortlist, span, search)):
         return ()
@@ -149,6 +177,15 @@ def assign(
     by_place = {(device.node, device.slot): device for device in devices}
     chosen = [by_place[candidate.node, candidate.slot] for candidate in order]
     return _in_runs(chosen, search.share(order), span.first)
+
+
+def can_hold(
+    shape: ModelShape, workload: Workload, devices: Sequence[Device], min_stages: int
+) -> bool:
+    """Whether `plan` would find a split. It is much quicker than a refusal with its remedies."""
+    count = shape.layer_count
+    search, shortlist = search_over(devices, count, min_stages), shortlist_of(devices, count)
+    return bool(fitting_candidates(shape, workload, shortlist, LayerRange(0, count - 1), search))
 
 
 def fits(shape: ModelShape, workload: Workload, split: Assignment) -> bool:
@@ -164,21 +201,25 @@ def size_plan(shape: ModelShape, workload: Workload, assignment: Assignment) -> 
     blocks = pipeline_kv_blocks(stage_budget(shape, workload, *stage) for stage in assignment)
 
     def stage(device: Device, layers: LayerRange) -> StagePlan:
-        read = memory.read_bytes(shape, workload, [layers])
+        own = shape_on(shape, device.ranks)
+        read = memory.read_bytes(own, workload, [layers])
         # A token reads the whole head, but only one row of the embedding.
         if layers.last == shape.layer_count - 1:
-            read += memory.vocabulary_bytes(shape, workload)
+            read += memory.vocabulary_bytes(own, workload)
         offloaded = stage_budget(shape, workload, device, layers).offloaded
         on_host = sum(memory.expert_read_bytes(shape, workload, index) for index in offloaded)
-        host_seconds = on_host / bandwidth_of("cpu", "", 0) + len(offloaded) * LOCAL_HOP / SECOND
+        host_seconds = on_host / bandwidth_of("cpu", "", 0) + len(offloaded) * OFFLOAD_SECONDS
+        all_reduces = len(layers) * all_reduce_seconds(device)
         return StagePlan(
             device,
             layers,
-            memory.weight_bytes(shape, workload, [layers]) - sum(offloaded.values()),
-            memory.kv_cache_bytes(shape, workload, [layers], blocks),
-            memory.activation_bytes(shape, workload, [layers]),
-            (read - on_host) / device.bandwidth + host_seconds,
+            memory.weight_bytes(own, workload, [layers]) - sum(offloaded.values()),
+            memory.kv_cache_bytes(own, workload, [layers], blocks),
+            memory.activation_bytes(own, workload, [layers]),
+            (read - on_host) / device.rank_bandwidth + host_seconds + all_reduces,
             sum(offloaded.values()),
+            draft_memory(shape, device, workload),
+            draft_seconds(shape, device, workload),
         )
 
     return Plan(tuple(stage(*pair) for pair in assignment), blocks, workload=workload)
@@ -204,8 +245,9 @@ def stage_budget(
     shape: ModelShape, workload: Workload, device: Device, layers: LayerRange
 ) -> MemoryBudget:
     exclusive = bool(shape.caches) and device.kind == "gpu" and not device.shared
+    own, draft = shape_on(shape, device.ranks), partial(draft_memory, shape, device)
     return MemoryBudget(
-        shape, workload, device.usable_bytes, [[layers]], exclusive, device.host_bytes
+        own, workload, device.usable_bytes, [[layers]], exclusive, device.host_bytes, draft
     )
 
 

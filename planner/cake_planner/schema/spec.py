@@ -39,6 +39,13 @@ def require(rule: object, cure: str) -> None:
         raise ValueError(cure)  # msgspec adds the path of the field.
 
 
+def _check_sub_path(path: str) -> None:
+    require(
+        not path.startswith("/") and ".." not in path.split("/"),
+        "write a subPath inside the volume, with no leading / and no ..",
+    )
+
+
 class SpecSection(
     msgspec.Struct, rename="camel", frozen=True, forbid_unknown_fields=True, omit_defaults=True
 ):
@@ -83,10 +90,7 @@ class VolumeSpec(SpecSection, frozen=True):
             [self.persistent_volume_claim, self.host_path, self.nfs].count(None) == 2,
             "set exactly one of persistentVolumeClaim, hostPath and nfs",
         )
-        require(
-            not self.sub_path.startswith("/") and ".." not in self.sub_path.split("/"),
-            "write a subPath inside the volume, with no leading / and no ..",
-        )
+        _check_sub_path(self.sub_path)
 
 
 class CacheSpec(SpecSection, frozen=True):
@@ -131,6 +135,25 @@ class ModelSpec(SpecSection, frozen=True):
         require(self.cache == CacheSpec(), "a volume is read in place; remove model.cache")
 
 
+class DraftSpec(SpecSection, frozen=True):
+    id: str | None = None
+    revision: Annotated[str, Meta(min_length=1, max_length=255)] = "main"
+    sub_path: Text | None = None
+    """A folder or GGUF file on the model's volume."""
+
+    def __post_init__(self) -> None:
+        if self.sub_path is None:
+            require(self.id, "set draft.id to a Hub id, or draft.subPath to a folder on the volume")
+            require(
+                is_hub_id(self.id or ""),
+                "write a Hub id such as Qwen/Qwen3-0.6B; for a folder, use draft.subPath",
+            )
+            return
+        require(self.id is None, "draft.id and draft.subPath are both set; remove one")
+        require(self.revision == "main", "a volume has no revisions; remove draft.revision")
+        _check_sub_path(self.sub_path)
+
+
 class Toleration(SpecSection, frozen=True):
     key: str = ""
     operator: Literal["Equal", "Exists"] = "Equal"
@@ -165,6 +188,12 @@ class PlacementSpec(SpecSection, frozen=True):
     nodes: dict[str, NodeSettings] = {}
     grace_period_seconds: Annotated[int, Meta(ge=0, le=86400)] = 10
     expert_offload: bool = False
+    tensor_parallel: Annotated[int, Meta(ge=1, le=64)] | None = None
+    """The CRD has no default, which would change the placement's digest in every cluster."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel or 1
 
 
 class KeyRef(SecretRef, frozen=True):
@@ -206,7 +235,7 @@ def check_env(env: Env) -> None:
 RESERVED_FLAGS = re.compile(
     "(--(model|revision|dtype|quantization|context|concurrency|topology|name|address|api"
     "|probe-address|api-key|api-key-file|cluster-key|ui-auth|kv-cache-dtype|kv-cache-tokens"
-    "|expert-offload|host|port))(=|$)"
+    "|expert-offload|draft|draft-revision|tensor-parallel|host|port))(=|$)"
 )
 """The plan or the Services depend on these flags, or they would put a secret in an argument
 list."""
@@ -303,6 +332,13 @@ class ClusterSpec(SpecSection, frozen=True):
     rollout: RolloutSpec = field(default_factory=RolloutSpec)
     scale_up: ScaleUpSpec | None = None
     idle_seconds: Count | None = None
+    draft: DraftSpec | None = None
+
+    def __post_init__(self) -> None:
+        require(
+            self.model.volume or not (self.draft and self.draft.sub_path),
+            "draft.subPath is on the model's volume; set model.volume, or use draft.id",
+        )
 
 
 Spec = TypeVar("Spec", bound=SpecSection)

@@ -63,6 +63,14 @@ class StageStatus(StatusSection, frozen=True):
     """Whether the KV cache leaves the rest of the GPU's memory to others."""
     host_bytes: int = 0
     """The experts that stay in the node's memory."""
+    tensor_parallel: int = 0
+    """The stage's GPUs, or its processes on a CPU, if several. The sizes are those of one."""
+    draft_bytes: int = 0
+    """The draft model's part of `used_bytes`, on the stage that has it."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel or 1
 
 
 class InspectionStatus(StatusSection, frozen=True):
@@ -72,6 +80,9 @@ class InspectionStatus(StatusSection, frozen=True):
     """A ModelShape as JSON. It is parsed later, since another version may have written it."""
     image: str = ""
     """The runtime image that made the report. Release 0.1.0 did not record it."""
+    draft_source: str = ""
+    draft: dict[str, Any] = {}
+    """Like `source` and `shape`, for the draft model."""
 
 
 class RuntimeImageStatus(StatusSection, frozen=True, omit_defaults=False):
@@ -105,6 +116,12 @@ class MemoryCorrection(StatusSection, frozen=True):
     """The free memory that a worker found."""
     card_bytes: int | None = None
     """The memory of the node's smallest GPU."""
+
+
+class LinkStatus(StatusSection, frozen=True):
+    node: str
+    delay_milliseconds: int
+    """From a master to the node. It changes only if a measurement is far from it."""
 
 
 class BottleneckStatus(StatusSection, frozen=True):
@@ -158,6 +175,7 @@ class ClusterStatus(ResourceStatus, frozen=True):
     """While requests wait for the cluster: the holders of the GPUs that it needs."""
     keyed: bool = False
     """Whether the masters last reported an API key that the spec does not show."""
+    links: list[LinkStatus] = []
 
 
 class GatewayModel(StatusSection, frozen=True):
@@ -214,4 +232,9 @@ def read_stages(
 
 
 def describe_split(stages: Iterable[StageStatus]) -> str:
-    return ", ".join(f"{stage.layers} on {stage.node}" for stage in stages)
+    return ", ".join(
+        f"{stage.layers} on {stage.node}"
+        + f" in {stage.ranks} ranks" * (stage.ranks > 1)
+        + " beside the draft model" * bool(stage.draft_bytes)
+        for stage in stages
+    )

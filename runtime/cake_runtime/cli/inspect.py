@@ -8,8 +8,10 @@ from typer import Argument, Option
 
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
+from cake_planner.model.draft import draft_workload
 from cake_planner.model.hub import read_model
-from cake_planner.model.shape import Inspection, model_shape
+from cake_planner.model.memory import workload
+from cake_planner.model.shape import Inspection, ModelShape, model_shape
 from cake_planner.schema.feature_levels import FEATURE_LEVEL
 from cake_runtime.cli import options
 from cake_runtime.imports import import_transformers_for_tokenizers
@@ -24,23 +26,59 @@ def inspect(
     report: Annotated[
         Path | None, Option(help="Also write the shape, or the error, to this file.")
     ] = None,
+    draft: Annotated[
+        str | None,
+        Option(
+            envvar="CAKE_DRAFT", metavar="MODEL", help="A draft model to check against this one."
+        ),
+    ] = None,
+    draft_revision: Annotated[
+        str | None,
+        Option(
+            envvar="CAKE_DRAFT_REVISION", help="The draft model's branch, tag or commit on the Hub."
+        ),
+    ] = None,
 ) -> None:
     """Print a model's shape as JSON without reading its weights.
 
-    It refuses what a master would refuse, such as a model without a usable tokenizer.
+    It refuses what a master would refuse, such as a model without a usable tokenizer. The
+    shape of a draft model is under the key `draft`.
     """
+    if draft_revision and not draft:
+        raise CakeError("--draft-revision needs --draft; set that too")
     try:
         checkpoint = read_model(model, revision)
         checkpoint.require_whole(model)
         shape = model_shape(checkpoint)
         _load_tokenizer(model, checkpoint)
+        draft_shape = read_draft(draft, draft_revision, model, checkpoint) if draft else None
     except CakeError as error:
         _write(
             report, Inspection(reason=error.reason, message=str(error)[:_MAX_MESSAGE_CHARACTERS])
         )
         raise
-    _write(report, Inspection(shape, feature_level=FEATURE_LEVEL))
-    print(msgspec.json.format(msgspec.json.encode(shape)).decode())
+    _write(report, Inspection(shape, feature_level=FEATURE_LEVEL, draft=draft_shape))
+    shown = msgspec.to_builtins(shape) | ({"draft": draft_shape} if draft_shape else {})
+    print(msgspec.json.format(msgspec.json.encode(shown)).decode())
+
+
+def read_draft(draft: str, revision: str | None, model: str, checkpoint: Checkpoint) -> ModelShape:
+    """Returns the draft model's shape, if it can propose tokens for this model."""
+    import_transformers_for_tokenizers()
+    from cake_runtime.api.text.draft_vocabulary import check_draft_vocabulary
+
+    try:
+        own = read_model(draft, revision)
+        own.require_whole(draft)
+        shape, target = model_shape(own), model_shape(checkpoint)
+        draft_workload(shape, target, workload(target))
+        check_draft_vocabulary(model, checkpoint, draft, own)
+    except CakeError as error:
+        if error.reason == "InvalidDraft":
+            raise
+        raise CakeError(f"the draft model cannot be used: {error}", error.reason) from None
+    # No plan uses these, and the report has little room.
+    return msgspec.structs.replace(shape, notes=(), smaller_variants=())
 
 
 def _load_tokenizer(model: str, checkpoint: Checkpoint) -> None:

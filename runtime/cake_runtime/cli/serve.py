@@ -13,7 +13,7 @@ from typer import Argument, Option
 from cake_planner.errors import CakeError
 from cake_planner.schema.manifest import load_manifest
 from cake_planner.schema.master_status import API_PORT
-from cake_planner.schema.spec import ClusterSpec, PlacementSpec
+from cake_planner.schema.spec import ClusterSpec, DraftSpec, PlacementSpec, VolumeSpec
 from cake_runtime.cli import options, parent
 from cake_runtime.cli.address import AddressOptions
 from cake_runtime.cli.flags import with_groups_of
@@ -118,8 +118,13 @@ def _master_from_spec(
     if spec.telemetry:
         os.environ.update(spec.telemetry.variables | os.environ)
     host = replace(
-        host, revision=host.revision or spec.model.revision, dtype=host.dtype or spec.model.dtype
+        host,
+        revision=host.revision or spec.model.revision,
+        dtype=host.dtype or spec.model.dtype,
+        tensor_parallel=host.tensor_parallel if host.tensor_parallel > 1 else spec.placement.ranks,
     )
+    if spec.draft and not flags.draft:
+        flags = _with_draft(flags, spec.draft, spec.model.volume)
     settings = replace(
         flags,
         quantization=flags.quantization or spec.model.quantization,
@@ -129,3 +134,10 @@ def _master_from_spec(
         concurrency=spec.concurrency if flags.concurrency is None else flags.concurrency,
     )
     return MasterProcess(model, host, settings, sampling, placement=spec.placement)
+
+
+def _with_draft(flags: MasterOptions, draft: DraftSpec, volume: VolumeSpec | None) -> MasterOptions:
+    if draft.id:
+        return replace(flags, draft=draft.id, draft_revision=flags.draft_revision or draft.revision)
+    assert draft.sub_path and volume and volume.host_path, "the model is on this volume too"
+    return replace(flags, draft=str(Path(volume.host_path.path, draft.sub_path)))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +16,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model.families import OVERFLOW_FLOAT16
 from cake_planner.model.memory import Workload, gib, needed_blocks, window_blocks
 from cake_planner.model.shape import ModelShape
+from cake_planner.model.tensor_parallel import check_divisible
 from cake_planner.placement.capacity import MemoryBudget, pipeline_kv_blocks
 from cake_planner.schema.feature_levels import FEATURE_LEVEL, FeatureLevel
 from cake_planner.schema.topology import WorkerEntry, ordered_segments
@@ -115,11 +116,15 @@ def lay_out(
     workers: Sequence[Cards],
     devices: Devices,
     history: SplitHistory | None = None,
+    delays: Mapping[str, float] = {},
 ) -> RouteLayout:
+    """`delays` has the seconds from the master to each card, where they have been measured."""
     shape, workload = serving_config.shape, serving_config.workload
     history = history or SplitHistory()
+    for ranks in {device.ranks for device in devices.values()}:
+        check_divisible(shape, workload, ranks)
     free = without_draft(serving_config.draft_bytes, workers, devices)
-    place = partial(_place, serving_config, *free, devices)
+    place = partial(_place, serving_config, *free, devices, delays)
     with _naming_the_draft(serving_config, workers):
         if serving_config.any_context:
             most = shape.max_context
@@ -140,7 +145,10 @@ def lay_out(
     limits = BatchLimits()
     if not serving_config.eager:
         limits = BatchLimits(
-            min(_batch_tokens(b, blocks, [devices[n] for n in on]) for on, b in budgets.items()),
+            min(
+                _batch_tokens(shape, b, blocks, [devices[n] for n in on])
+                for on, b in budgets.items()
+            ),
             min(draft_rows(shape, workload, devices[name]) for name in hops),
             waits_for_drafts=any(
                 waits_for_drafts(shape, workload, [layers], devices[worker.name])
@@ -163,6 +171,7 @@ def _place(
     workers: Sequence[Cards],
     free: Devices,
     devices: Devices,
+    delays: Mapping[str, float],
     workload: Workload,
     history: SplitHistory,
 ) -> tuple[Sequence[tuple[WorkerEntry, LayerRange]], dict[tuple[str, ...], MemoryBudget]]:
@@ -175,14 +184,14 @@ def _place(
         placed = onto_cards(shape, workload, workers, free)
     else:
         free = {card.name: _capped(free[card.name], card) for cards in workers for card in cards}
-        placed = planned(shape, workload, workers, free, *goals, history)
+        placed = planned(shape, workload, workers, free, *goals, history, delays)
     segments = ordered_segments(placed, shape.layer_count)
     held: dict[str, list[LayerRange]] = {}
     for worker, layers in segments:
         held.setdefault(worker.name, []).append(layers)
     budgets, cards = memory_budgets(shape, workload, held, free), {c.name: c for c in placed}
     for names, budget in budgets.items():
-        _check_fit(names, budget)
+        _check_fit(names, budget, devices[names[0]].ranks)
         if all(caps := [cards[name].vram_bytes for name in names]):  # This limits only the spare.
             most = min(budget.usable_bytes, max(sum(caps), budget.needed_bytes))
             budgets[names] = replace(budget, usable_bytes=most)
@@ -242,7 +251,7 @@ def _is_local(worker: WorkerEntry) -> bool:
     return worker.beside_master or bool(loopback)
 
 
-def _check_fit(names: Sequence[str], budget: MemoryBudget) -> None:
+def _check_fit(names: Sequence[str], budget: MemoryBudget, ranks: int) -> None:
     if budget.offloaded_bytes > budget.host_bytes:
         raise CakeError(
             f"{' and '.join(names)} must offload {gib(budget.offloaded_bytes)} of experts, but "
@@ -253,19 +262,21 @@ def _check_fit(names: Sequence[str], budget: MemoryBudget) -> None:
         layers = ", ".join(str(layers) for stage in budget.stages for layers in stage)
         raise CakeError(
             f"the layers {layers} on {' and '.join(names)} need {gib(budget.needed_bytes)} with "
-            f"their KV cache, but {gib(budget.usable_bytes)} is free there; move layers to another "
-            "worker, or lower context or concurrency",
+            f"their KV cache{' on each rank' * (ranks > 1)}, but {gib(budget.usable_bytes)} "
+            "is free there; move layers to another worker, or lower context or concurrency",
             "InsufficientMemory",
         )
 
 
-def _batch_tokens(budget: MemoryBudget, blocks: int, reports: Sequence[DeviceReport]) -> int:
+def _batch_tokens(
+    shape: ModelShape, budget: MemoryBudget, blocks: int, reports: Sequence[DeviceReport]
+) -> int:
     """One device's token budget. It grows only into the memory that the KV cache has left."""
     strictest = min(reports, key=lambda report: report.max_batch_tokens)
     layers = [layers for stage in budget.stages for layers in stage]
     fitting = (
         tokens
-        for tokens in token_budgets(budget.shape, budget.workload, layers, strictest)
+        for tokens in token_budgets(shape, budget.workload, layers, strictest)
         if budget.used_bytes(blocks, tokens) <= budget.usable_bytes - budget.headroom
     )
     return max(fitting, default=MAX_BATCH_TOKENS)

@@ -18,6 +18,7 @@ from cake_planner.model import memory
 from cake_planner.model.memory import CONTEXT_BYTES, Segments, Workload
 from cake_planner.model.shape import ModelShape
 from cake_planner.placement.capacity import MemoryBudget
+from cake_planner.placement.estimates import link_delay, rank_draft_bytes, shape_on
 from cake_planner.placement.split import in_slot_order, plan
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.messages import DeviceReport
@@ -78,7 +79,7 @@ def without_draft(
     if not (host and draft_bytes):
         return workers, reports
     own = reports[host.name]
-    size = draft_bytes + CONTEXT_BYTES * (own.kind != "cpu")
+    size = rank_draft_bytes(draft_bytes, own.kind, own.ranks)
     if size > (free := min(own.available_bytes, host.vram_bytes or own.available_bytes)):
         raise CakeError(
             f"the draft model needs {memory.gib(size)} on {host.name}, but {memory.gib(free)} is "
@@ -92,10 +93,8 @@ def without_draft(
         if name == host.name or (report.id == own.id and not is_share)
     }
     capped = replace(host, vram_bytes=host.vram_bytes and max(host.vram_bytes - size, 1))
-    return [[capped if c is host else c for c in cards] for cards in workers], {
-        **reports,
-        **smaller,
-    }
+    workers = [[capped if card is host else card for card in cards] for cards in workers]
+    return workers, {**reports, **smaller}
 
 
 def is_mps_shared(device: str, reports: Devices) -> bool:
@@ -108,7 +107,8 @@ def memory_budgets(
 ) -> dict[tuple[str, ...], MemoryBudget]:
     """Every budget that these cards' layers must fit, by the names of the cards that draw on it.
 
-    Each device has one. Under MPS, each worker's share is a further one.
+    Each device has one. Under MPS, each worker's share is a further one. Under tensor parallelism,
+    a budget is that of one rank.
     """
     on_device = defaultdict(list)
     for name in layers:
@@ -122,9 +122,9 @@ def memory_budgets(
 
     def budget(names: tuple[str, ...], size: int) -> MemoryBudget:
         stages = [layers[name] for name in names if layers[name]]
-        return MemoryBudget(
-            shape, workload, size, stages, host_bytes=_host_share(names[0], reports)
-        )
+        ranks = min(reports[name].ranks for name in names)
+        own, host_bytes = shape_on(shape, ranks), _host_share(names[0], reports)
+        return MemoryBudget(own, workload, size, stages, host_bytes=host_bytes)
 
     return {names: budget(names, size) for names, size in usable.items()}
 
@@ -187,6 +187,7 @@ def planned(
     objective: str | None,
     min_stages: int,
     history: SplitHistory | None = None,
+    delays: Mapping[str, float] = {},
 ) -> list[WorkerEntry]:
     """The planner's split. Without an objective, each GPU gets layers in proportion to its speed.
 
@@ -200,12 +201,14 @@ def planned(
         report = reports[card.name]
         usable = min(b.usable_bytes // len(on) for on, b in budgets.items() if card.name in on)
         bandwidth = bandwidth_of(report.kind, report.product, report.memory_bytes)
-        node = card.host.rpartition(":")[0]
+        node = _node_of(card)
+        measured = [delays[c.name] for c in cards if _node_of(c) == node and delays.get(c.name)]
         sizes, host_bytes = (
             (report.memory_bytes, usable, bandwidth),
             _host_share(card.name, reports),
         )
-        return Device(node, slot, report.kind, report.product, *sizes, host_bytes=host_bytes)
+        plain = Device(node, slot, report.kind, report.product, *sizes, host_bytes=host_bytes)
+        return replace(plain, ranks=report.ranks, delay=link_delay(min(measured, default=0)))
 
     def split(among: Sequence[Device], objective: str, least: int) -> list[WorkerEntry]:
         best = plan(shape, workload, among, objective, least, previous)
@@ -238,6 +241,10 @@ def _distinct_cards(workers: Sequence[Cards], reports: Devices) -> list[WorkerEn
         worker, card = min(candidates, key=lambda pair: (pair[0].own, len(given[pair[0]])))
         given[worker].append(card)
     return [card for w, cards in given.items() for card in cards or ([] if w.own else [w])]
+
+
+def _node_of(card: WorkerEntry) -> str:
+    return card.host.rpartition(":")[0]
 
 
 def _halving(number: int) -> Iterator[int]:

@@ -11,7 +11,7 @@ import yaml
 from cake_planner.layers import LayerRange
 from tests.planner.gguf_files import write_gguf
 from tests.planner.inventory.dra_samples import card, resource_slice
-from tests.planner.samples import LLAMA_70B, mixed_fleet, node, write_model
+from tests.planner.samples import LLAMA_1B, LLAMA_70B, mixed_fleet, node, write_model
 
 MANIFEST = """\
 apiVersion: cakecluster.io/v1alpha1
@@ -186,3 +186,15 @@ def test_a_saved_list_may_hold_resource_slices(plan, tmp_path):
     save_nodes(tmp_path, [node("a"), gpus])
     (stage,) = json.loads(plan(*OFFLINE, "-o", "json").stdout)["stages"]
     assert stage["resource"] == "gpu.nvidia.com/GPU-gpu-0"
+
+
+def test_a_plan_shows_its_draft_its_ranks_and_what_would_be_faster(plan, tmp_path):
+    write_model(tmp_path / "1b", LLAMA_1B)
+    save_nodes(tmp_path, [node("dgx", "NVIDIA-A100-SXM4-80GB", 81920, 8)])
+    manifest = MANIFEST + "  draft: {subPath: 1b}\n  placement: {tensorParallel: 2}\n"
+    (tmp_path / "chat.yaml").write_text(manifest)
+    assert "give a copy with --draft DIR" in plan(*OFFLINE).stderr
+    shown = plan(*OFFLINE, "--draft", "1b").stdout
+    assert "2 x NVIDIA-A100-SXM4-80GB" in shown
+    assert "GiB on dgx, beside layers" in shown
+    assert "as fast with placement.tensorParallel: 4" in shown

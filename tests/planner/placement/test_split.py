@@ -49,7 +49,7 @@ def times(shape, load, pairs):
         read = len(layers) * memory.layer_bytes(shape, load)
         read += (layers.last == shape.layer_count - 1) * memory.vocabulary_bytes(shape, load)
         stages.append(read / device.bandwidth)
-    hops = sum(0.0002 if a.node == b.node else 0.001 for (a, _), (b, _) in pairwise(pairs))
+    hops = sum(0.0015 if a.node == b.node else 0.002 for (a, _), (b, _) in pairwise(pairs))
     return sum(stages) + hops, max(stages)
 
 

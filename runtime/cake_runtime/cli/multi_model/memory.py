@@ -8,14 +8,18 @@ from functools import lru_cache
 import msgspec
 
 from cake_planner.errors import CakeError
-from cake_planner.model.memory import CONTEXT_BYTES, MIB, Workload, stage_bytes, usable_bytes
+from cake_planner.model.memory import (
+    CONTEXT_BYTES,
+    PROCESS_BYTES,
+    Workload,
+    stage_bytes,
+    usable_bytes,
+)
+from cake_planner.model.tensor_parallel import rank_shape
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.cli.multi_model.policy import Memory
 from cake_runtime.link.messages import DeviceReport
 from cake_runtime.master.layout import ServingConfig, lay_out
-
-PROCESS_BYTES = 400 * MIB
-"""An estimate of the host memory that a master, or a worker without its layers, takes."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,20 @@ class Machine:
 
     devices: Sequence[DeviceReport]
     host: DeviceReport
+
+    def groups(self, ranks: int) -> list[Sequence[int]]:
+        """The indices of the devices that can be the ranks of one stage."""
+        if self.devices[0].kind == "cpu":
+            return [[0] * ranks]
+        if ranks > (count := len(self.devices)):
+            raise CakeError(f"--tensor-parallel is {ranks}, but there are fewer GPUs ({count})")
+        return [range(first, first + ranks) for first in range(0, count - ranks + 1, ranks)]
+
+    def report(self, group: Sequence[int]) -> DeviceReport:
+        """What a worker with these ranks reports."""
+        least = min(self.devices[n].available_bytes // group.count(n) for n in group)
+        first = self.devices[group[0]]
+        return msgspec.structs.replace(first, available_bytes=least, ranks=len(group))
 
     def without(self, taken: Sequence[Memory]) -> "Machine":
         """The machine as a new worker finds it.
@@ -52,10 +70,12 @@ class Machine:
 
 
 class Footprint:
-    def __init__(self, config: ServingConfig, stages: int | None, machine: Machine) -> None:
+    def __init__(
+        self, config: ServingConfig, stages: int | None, machine: Machine, ranks: int = 1
+    ) -> None:
         """Raises if the model could not fit even if it had the whole machine."""
-        self._stages = stages or max(len(machine.devices), config.min_stages)
-        self._machine = machine
+        self._stages = stages or max(len(machine.groups(ranks)), config.min_stages)
+        self._machine, self._ranks = machine, ranks
         try:
             workload, self._alone = self._lay_out(config, machine)
         except CakeError:  # Another program may have freed its memory by the time of the load.
@@ -76,19 +96,31 @@ class Footprint:
         return None
 
     def _lay_out(self, config: ServingConfig, machine: Machine) -> tuple[Workload, Memory]:
-        places = {f"stage-{n}": n % len(machine.devices) for n in range(self._stages)}
-        workers = [[WorkerEntry(name, "127.0.0.1:0", layers=())] for name in places]
-        layout = lay_out(config, workers, {name: machine.devices[n] for name, n in places.items()})
-        memory = [0] * len(machine.devices) + [PROCESS_BYTES * (1 + self._stages)]
-        for name, n in places.items():
-            kind, ranges = machine.devices[n].kind, [h.layers for h in layout.hops.get(name, ())]
-            size = CONTEXT_BYTES * (kind != "cpu")  # A worker without layers has one too.
+        groups = machine.groups(self._ranks)
+        places = {f"stage-{n}": groups[n % len(groups)] for n in range(self._stages)}
+        workers = [[WorkerEntry(n, "127.0.0.1:0", (), draft=n == "stage-0")] for n in places]
+        layout = lay_out(config, workers, {name: machine.report(on) for name, on in places.items()})
+        memory, own = [0] * (len(machine.devices) + 1), rank_shape(config.shape, self._ranks)
+        memory[-1] += PROCESS_BYTES  # The master's.
+
+        def add_process(device: int, size: int, offloaded: int = 0) -> None:
+            kind = machine.devices[device].kind
+            size += CONTEXT_BYTES * (kind != "cpu")  # A worker without layers has one too.
+            memory[device if kind == "gpu" else -1] += size - offloaded
+            memory[-1] += PROCESS_BYTES + offloaded
+
+        for name, devices in places.items():
+            ranges, size = [hop.layers for hop in layout.hops.get(name, ())], 0
             if ranges:
-                sizes = layout.blocks, layout.limits.tokens
-                size += stage_bytes(config.shape, layout.workload, ranges, *sizes)
-            offloaded = sum(layout.offloaded.get(i, 0) for r in ranges for i in r.indices)
-            memory[n if kind == "gpu" else -1] += size - offloaded
-            memory[-1] += offloaded
+                size = stage_bytes(
+                    own, layout.workload, ranges, layout.blocks, layout.limits.tokens
+                )
+            for device in devices:
+                add_process(
+                    device, size, sum(layout.offloaded.get(i, 0) for r in ranges for i in r.indices)
+                )
+        if config.draft_bytes:
+            add_process(0, config.draft_bytes)
         return layout.workload, tuple(memory)
 
 

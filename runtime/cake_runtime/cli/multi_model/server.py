@@ -10,13 +10,16 @@ from dataclasses import replace
 import msgspec
 
 from cake_planner.errors import CakeError
+from cake_planner.model.draft import draft_bytes, draft_workload
 from cake_planner.model.hub import read_model
+from cake_planner.model.tensor_parallel import check_divisible
 from cake_planner.schema.spec import PlacementSpec
 from cake_runtime.api.auth import check_login
 from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.cli import standby
 from cake_runtime.cli.flags import as_arguments, given
 from cake_runtime.cli.gateway import run_gateway
+from cake_runtime.cli.inspect import read_draft
 from cake_runtime.cli.master import MasterProcess
 from cake_runtime.cli.multi_model.child import Exit, Listener, run_child
 from cake_runtime.cli.multi_model.controller import LocalController, LocalModel
@@ -28,7 +31,7 @@ from cake_runtime.serving import address_of, listen
 log = logging.getLogger(__name__)
 
 _REMOTE_FLAGS = "--topology", "--cluster-key", "--min-workers", "--discovery-timeout"
-_ONE_MODEL_FLAGS = "--served-name", "--revision"
+_ONE_MODEL_FLAGS = "--served-name", "--revision", "--draft", "--draft-revision"
 
 
 def serve_on_demand(
@@ -97,7 +100,9 @@ def _local_models(
     models, unfit = [], {}
     for child, config in children:
         try:
-            footprint = Footprint(config, child.settings.stages, machine)
+            footprint = Footprint(
+                config, child.settings.stages, machine, child.host.tensor_parallel
+            )
         except CakeError as error:
             unfit[_name_of(child)] = f"this machine cannot load it: {error}"
         else:
@@ -120,6 +125,12 @@ def _as_child(master: MasterProcess, shares: bool) -> tuple[MasterProcess, Servi
         checkpoint.require_whole(master.model)
         stages = own.stages or placement.min_stages
         config = own.serving_config(checkpoint, host.dtype, placement.objective, stages)
+        check_divisible(config.shape, config.workload, host.tensor_parallel)
+        if own.draft:
+            draft = read_draft(own.draft, own.draft_revision, master.model, checkpoint)
+            size = draft_bytes(draft, draft_workload(draft, config.shape, config.workload))
+            config = replace(config, draft_bytes=size)
+            own = replace(own, draft_revision=draft.revision or None)
     except CakeError as error:
         raise CakeError(
             str(error) if master.model in str(error) else f"{master.model}: {error}"

@@ -50,6 +50,16 @@ def test_a_model_is_split_over_gpus_that_are_each_too_small():
     assert min(one, other) > GIB and one + other > 15 * GIB
 
 
+def test_ranks_and_a_draft_are_counted_on_their_own_gpus():
+    fixed = replace(CONFIG, any_context=False)
+    first, second, spare, _ = Footprint(fixed, None, gpus(16, 16, 16), 2).beside(())
+    assert 8 * GIB < first == second < 12 * GIB and spare == 0
+    drafting = Footprint(replace(fixed, draft_bytes=2 * GIB), None, gpus(16, 16), 2).beside(())
+    assert drafting[0] - drafting[1] > 2 * GIB
+    with pytest.raises(CakeError, match=r"--tensor-parallel is 4, but there are fewer GPUs \(2\)"):
+        Footprint(fixed, None, gpus(16, 16), 4)
+
+
 def test_the_processes_of_small_models_fill_a_host():
     host = report("cpu", 8, free=6.9 * PROCESS_BYTES / GIB)
     assert len(copies(ServingConfig(SHAPE, workload(SHAPE)), Machine([host], host))) == 3

@@ -43,6 +43,7 @@ def cake(*arguments, **variables):
         ("a b --min-workers 2", "--min-workers is for"),
         ("a b --served-name c", "--served-name is about one model"),
         ("a b --revision v2", "--revision is about one model"),
+        ("a b --draft c", "--draft is about one model"),
         ("a b a", "a is given twice"),
         ("a b --ui-auth nobody", "USER:PASSWORD"),
         ("a --idle-seconds 0", "give more than 0"),
@@ -128,6 +129,19 @@ def test_a_manifest_can_be_unloaded_when_idle_and_is_read_only_once(started, mod
     assert found["child"].placement.objective == "throughput"
     assert (found["name"], found["key"], found["child"].placement.min_stages) == ("mine", None, 2)
     assert found["child"].settings.fill_memory is None
+
+
+def test_a_manifests_draft_and_ranks_reach_the_child(started, models, tmp_path):
+    spec = (
+        f"model: {{volume: {{hostPath: {{path: /}}, subPath: {models[0][1:]}}}}}, "
+        f"draft: {{subPath: {models[1][1:]}}}, placement: {{tensorParallel: 2}}"
+    )
+    (path := tmp_path / "m.yaml").write_text(
+        "{apiVersion: cakecluster.io/v1alpha1, kind: CakeCluster, metadata: {name: m}, "
+        f"spec: {{{spec}}}}}"
+    )
+    child = started("-f", str(path), "--idle-seconds=5")["child"]
+    assert (child.settings.draft, child.host.tensor_parallel) == (models[1], 2)
 
 
 def test_a_child_ends_if_it_deadlocks(monkeypatch):

@@ -95,7 +95,7 @@ class GpuLedger:
         self.wake_waiting()
 
     def reserve(self, cluster: CakeCluster, stages: list[StageStatus], wants_more: bool) -> None:
-        freed = _names(self._stages_of(cluster)) - _names(stages)
+        freed = _places(self._stages_of(cluster)) - _places(stages)
         self._stages[cluster.key] = stages
         if not wants_more:
             self._waiting.pop(cluster.key, None)
@@ -134,5 +134,5 @@ class GpuLedger:
         return cluster.parsed_status.stages if reserved is None else reserved
 
 
-def _names(stages: list[StageStatus]) -> set[str]:
-    return {stage.name for stage in stages}
+def _places(stages: list[StageStatus]) -> set[tuple[str, int]]:
+    return {(stage.name, rank) for stage in stages for rank in range(stage.ranks)}

@@ -143,7 +143,8 @@ def read_inventory(
 
     If other workloads hold some of a node's GPUs, the devices that are `in_use` are kept first.
     With `default_image`, the GPUs that this image does not support are skipped.
-    With `host_memory`, each GPU gets its `host_bytes`. `planned` is for `rank_groups`.
+    With `host_memory`, each GPU gets its `host_bytes`. `planned` is for `rank_groups`, and
+    defaults to the resources of `held.own_plan`.
     """
     overrides = {
         name: parse_quantity(settings.memory, f"placement.nodes.{name}.memory")
@@ -151,6 +152,7 @@ def read_inventory(
         if settings.memory is not None
     }
     nodes = list(nodes)
+    planned = planned or {stage.resource for stage in held.own_plan}
     by_name = _by_name(nodes)
     measured, profile_warnings = current_profiles(profiles, nodes)
     unused_profiles, ranks = dict(profile_warnings), placement.ranks

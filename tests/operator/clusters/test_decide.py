@@ -12,8 +12,11 @@ from cake_operator.kube.drift import covers
 from cake_operator.kube.kinds import digest, name_of
 from cake_operator.kube.store import ObjectStore
 from cake_operator.resources.pods import GPU_TOLERATION, Image
+from cake_planner.inventory.resource_slices import with_slices
+from cake_planner.schema.feature_levels import FEATURE_LEVEL
 from cake_planner.schema.topology import parse_topology
 from tests.operator.samples import COMMIT, HUB, SHAPE, node, report, stored
+from tests.planner.inventory.dra_samples import card, resource_slice
 
 NODES = (node("big", 16384), node("small", 8192), node("plain"))
 ON_HOSTS = {"volume": {"hostPath": {"path": "/srv/models"}, "subPath": "llama"}}
@@ -329,3 +332,15 @@ def test_a_stale_pipeline_goes_when_another_takes_its_device_or_the_spec_changes
     after = after_grace(before, cordoned(nodes, *(stages[i] for i in lost)), **edit)
     assert [stage.pipeline for stage in after.status.stages] == [1, 1]
     assert {stage.name for stage in stages[:2]} < set(map(name_of, after.obsolete))
+
+
+def test_a_group_of_claimed_cards_is_not_lost_when_another_card_appears():
+    def nodes(*numbers):
+        cards = (card(f"gpu-{n}", "NVIDIA L4", "23034Mi") for n in numbers)
+        return with_slices([node("a")], [resource_slice("a", *cards)])
+
+    placement = {"tensorParallel": 2}
+    first = run(inspected({"featureLevel": FEATURE_LEVEL}, placement=placement), nodes(1, 2))
+    later = run(inspected(first.status, placement=placement), nodes(0, 1, 2))
+    assert len(first.status.stages) == 1
+    assert (later.status.lost, later.status.stages) == ([], first.status.stages)

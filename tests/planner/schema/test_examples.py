@@ -4,7 +4,15 @@ import pytest
 
 from cake_planner.placement.cluster import plan_cluster
 from cake_planner.schema.manifest import load_manifest
-from tests.planner.samples import LLAMA_8B, LLAMA_70B, QWEN_32B, mixed_fleet, node, shape_of
+from tests.planner.samples import (
+    LLAMA_1B,
+    LLAMA_8B,
+    LLAMA_70B,
+    QWEN_32B,
+    mixed_fleet,
+    node,
+    shape_of,
+)
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 GPU = "nvidia.com/gpu"
@@ -20,6 +28,7 @@ FLEETS = {
     "home-lab": (QWEN_32B, HOME),
     "cloud-pool": (LLAMA_70B, POOL),
     "air-gapped": (QWEN_32B, mixed_fleet()[:4]),
+    "low-latency": (QWEN_32B, [node("twins", "NVIDIA-L40S", 46068, 2)]),
     "smollm": (LLAMA_8B, mixed_fleet()[:4]),
 }
 
@@ -28,6 +37,7 @@ FLEETS = {
 def test_an_example_plans_on_the_fleet_that_it_describes(path):
     manifest = load_manifest(path)
     config, nodes = FLEETS.get(path.stem, FLEETS["smollm"])
-    planned = plan_cluster(manifest.spec, shape_of(config), nodes, name=manifest.name)
+    draft = shape_of(LLAMA_1B) if manifest.spec.draft else None
+    planned = plan_cluster(manifest.spec, shape_of(config), nodes, name=manifest.name, draft=draft)
     assert len(planned.pipelines) == manifest.spec.replicas
     assert (planned.skipped, planned.notes) == ([], [])

@@ -18,7 +18,9 @@ from cake_operator.plugin.compose.service import Mount, whole_number
 from cake_planner.errors import CakeError
 from cake_planner.schema.spec import is_hub_id
 
-_SWITCH = re.compile("--(no-.*|cpu|eager|expert-offload|prefix-cache|speculation|discovery|strict)")
+_SWITCH = re.compile(
+    "--(no-.*|cpu|eager|expert-offload|prefix-cache|(pipelined-)?speculation|discovery|strict)"
+)
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _MODEL_FLAGS = {"--model", "--revision", "--dtype"}
 _MASTER_FLAGS = {"--quantization", "--context", "--concurrency", "--stages", "--api-key"}

@@ -47,7 +47,10 @@ def import_transformers_for_tokenizers() -> None:
 
 
 def import_transformers_for_layers() -> None:
-    """Leaves out torch.compile, torch.distributed and accelerate, which a worker never calls."""
+    """Leaves out transformers' use of torch.compile, torch.distributed and accelerate.
+
+    torch.distributed itself stays usable, and tensor parallelism calls it directly.
+    """
     if not _allowed or "transformers" in sys.modules or "torch._dynamo" in sys.modules:
         return
     torch = import_module("torch")

@@ -152,23 +152,23 @@ class LocalWorkers:
 def local_devices(
     device: str, stages: int | None, min_stages: int, tensor_parallel: int = 1
 ) -> list[str]:
-    """One device per stage.
+    """The --device of each stage, which lists the devices of its ranks.
 
     Without `stages`, every GPU is listed for the planner to choose from.
     """
-    if is_cpu(device):
-        devices = ["cpu"]
+    if is_cpu(device) and "," not in device:
+        devices = [",".join(["cpu"] * tensor_parallel)]
     else:
         with long_lived():
-            from cake_runtime.worker.device import worker_devices  # It imports torch.
+            from cake_runtime.worker.device import stage_devices  # It imports torch.
 
-        devices = worker_devices(device)
+        devices = [",".join(ranks) for ranks in stage_devices(device, tensor_parallel)]
     return [devices[n % len(devices)] for n in range(stages or max(len(devices), min_stages))]
 
 
 def is_cpu(device: str) -> bool:
     """Whether --device surely means the CPU, which can be told without importing torch."""
-    return device == "cpu" or (device == "auto" and not _has_gpu_driver())
+    return set(device.split(",")) == {"cpu"} or (device == "auto" and not _has_gpu_driver())
 
 
 def _has_gpu_driver() -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cake_planner.batching import BLOCK_TOKENS
+from cake_planner.batching import BLOCK_TOKENS, blocks_for
 from cake_runtime.model.forward_batch import ForwardBatch
 from cake_runtime.model.kv_cache import KVCache as KVCache
 from cake_runtime.model.kv_cache import LayerKVCache, to_int8
@@ -47,7 +47,9 @@ def attend(
     offsets = batch.table_offsets or batch.spans[3::4].tolist()
     for chunk, offset in zip(batch.chunks, offsets, strict=True):
         oldest = 0 if window is None else max(0, chunk.start + 1 - window)
-        blocks = batch.block_tables[offset + oldest // BLOCK_TOKENS : offset + len(chunk.blocks)]
+        blocks = batch.block_tables[
+            offset + oldest // BLOCK_TOKENS : offset + blocks_for(chunk.end)
+        ]
         past = [_gather(*pair, blocks, oldest, chunk.end).to(query) for pair in kv_cache.stored]
         keys, values = past[0], past[-1][..., : kv_cache.spec.value_dim]
         key_positions = torch.arange(oldest, chunk.end, device=query.device)

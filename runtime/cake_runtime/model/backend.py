@@ -18,6 +18,10 @@ from cake_runtime.model.matrix import MATRICES, Matrix
 from cake_runtime.model.meta_model import EMBEDDING, HEAD, MetaModel
 from cake_runtime.model.recurrent import Advance, RecurrentState, advance
 from cake_runtime.model.stock import StockSegment, load_module
+from cake_runtime.model.tensor_parallel.group import Group
+from cake_runtime.model.tensor_parallel.stock import sum_outputs
+from cake_runtime.model.tensor_parallel.vocabulary import VocabularyShard
+from cake_runtime.model.tensor_parallel.weights import ShardedWeights
 from cake_runtime.model.weights import MatrixSource, Weights
 
 Segment = Callable[[ForwardBatch, Tensor | None], Tensor]
@@ -49,20 +53,33 @@ class Backend:
         self.lost_paths: dict[str, str] = {}
         """Each fast path that suits this model but fails on this device, with the cause."""
         self.offload: ExpertOffload | None = None
+        self.group: Group | None = None
+        """The ranks that compute each layer together. A model with a `shard` needs it to load."""
 
     def load(self, part: str, weights: Weights) -> Any:
         """Loads the embedding, a layer, the final norm or the head, in the form `segment` takes."""
-        if part in (EMBEDDING, HEAD):
-            source = MatrixSource(weights, part)
-            if self.quantization == "none":
-                return self.layer_matrix(source)
-            # int4 would cost much quality here, and save little on a large model.
-            return self.matrix(source, "int8")
-        return self.load_module(part, weights)
+        if shard := self.meta_model.shard:
+            weights = ShardedWeights(weights, shard, self.quantization)
+        if part not in (EMBEDDING, HEAD):
+            return self.load_module(part, weights)
+        source = MatrixSource(weights, part)
+        # int4 would cost much quality here, and save little on a large model.
+        unchanged = self.quantization == "none"
+        matrix = self.layer_matrix(source) if unchanged else self.matrix(source, "int8")
+        if not shard:
+            return matrix
+        assert self.group is not None
+        vocabulary = self.meta_model.config.vocab_size
+        return VocabularyShard(matrix, shard.own_tokens(vocabulary), vocabulary, self.group)
 
     def load_module(self, part: str, weights: Weights) -> Any:
         kernels = self.run_experts, self.advance
-        return load_module(self.meta_model, weights, part, self.layer_matrix, self.place, *kernels)
+        module = load_module(
+            self.meta_model, weights, part, self.layer_matrix, self.place, *kernels
+        )
+        if self.group:
+            sum_outputs(module, self.group)
+        return module
 
     def segment(
         self,

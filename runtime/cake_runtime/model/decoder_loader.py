@@ -124,7 +124,7 @@ class _LayerLoader:
     def _attention(self) -> Attention:
         stock, config = self.stock.self_attn, self._config
         cache = self._meta_model.kv_caches[stock.layer_idx]
-        heads, kv_heads, dim = config.num_attention_heads, cache.heads, cache.key_dim
+        heads, kv_heads, dim = self._meta_model.heads(stock.layer_idx), cache.heads, cache.key_dim
         key_norm, value_norm = self._norm("self_attn.k_norm", kv_heads * dim), None
         if key_norm and hasattr(stock, "v_norm"):
             value_norm = replace(key_norm, weight=torch.ones_like(key_norm.weight))
@@ -172,13 +172,9 @@ class _LayerLoader:
         assert activation is not None
         owner = "mlp" if "mlp" in self._modules else "shared_mlp"
         ups = "gate_up_proj", "gate_proj", "up_proj", "c_fc", "input_linear"
-        width = "intermediate_size" if owner == "mlp" else "shared_intermediate_size"
-        return Mlp(
-            up=self._linears(owner, *ups),
-            down=self._linears(owner, "down_proj", "c_proj", "output_linear"),
-            activation=activation,
-            width=getattr(self._config, width),
-        )
+        down = self._source(owner, "down_proj", "c_proj", "output_linear")
+        up = self._linears(owner, *ups)
+        return Mlp(up, self._backend.layer_matrix(down), activation, width=down.columns)
 
     def _experts(self, path: str) -> Mlp:
         matrix = self._backend.layer_matrix
@@ -197,11 +193,13 @@ class _LayerLoader:
         return self.norm_of(self._modules[path], f"{self._part}.{path}.", size)
 
     def _linears(self, owner: str, *names: str) -> Matrix:
+        return self._backend.layer_matrix(self._source(owner, *names))
+
+    def _source(self, owner: str, *names: str) -> MatrixSource:
         """Fuses whichever of the named linear layers this family has into one matrix."""
         paths = [path for name in names if (path := f"{owner}.{name}") in self._modules]
         bias = _has_bias(self._modules[paths[0]])
-        source = MatrixSource(self._weights, *map(self._name, paths), bias=bias)
-        return self._backend.layer_matrix(source)
+        return MatrixSource(self._weights, *map(self._name, paths), bias=bias)
 
     def _vector(self, name: str) -> Tensor:
         return self._backend.place(self._weights.read(name).flatten(), torch.float32)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from cake_runtime.model.decoder import Activation, Mlp
 from cake_runtime.model.formats.linears import SelectedRows, StoredLinear, stored_linear
 from cake_runtime.model.matrix import Matrix
+from cake_runtime.model.tensor_parallel.weights import ShardedWeights
 from cake_runtime.model.weights import MatrixSource, Weights
 
 RunExperts = Callable[[Mlp, Tensor, Tensor, Tensor], Tensor]
@@ -163,7 +164,8 @@ def _sources(stock: Any, name: str, weights: Weights) -> tuple[MatrixSource, Mat
     """Returns the gate-up stack, in which each expert's gate rows come first, and the down one."""
     experts = [_own(stock, _linears(name, index)) for index in range(stock.num_experts)]
     if stacks := _stacks(stock, name, weights):
-        weights = _Unstacked(stock, weights, stacks, experts)
+        unstacked = _Unstacked(stock, weights, stacks, experts)
+        weights = weights.over(unstacked) if isinstance(weights, ShardedWeights) else unstacked
     ups, downs = [up for own in experts for up in own[:-1]], [own[-1] for own in experts]
     return (
         MatrixSource(weights, *ups, bias=stock.has_bias, experts=len(experts)),
@@ -198,6 +200,8 @@ class _Unstacked:
         self._last_read = ("", 0), torch.empty(0)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
+        if name.rpartition(".")[0] not in self._places:
+            return None
         stack, _, rows = self._place(name)
         return len(rows), self._shapes[stack][1]
 

@@ -3,13 +3,17 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cake_planner.batching import BLOCK_TOKENS
 from cake_runtime.batch import Chunk
+
+_SPANS, _WINDOW_SPANS = 4, 9
+"""Their places among the tensors of a `ForwardBatch`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +61,17 @@ class ForwardBatch:
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], device: torch.device) -> "ForwardBatch":
+        return PackedBatch.of(chunks).on(device, chunks)
+
+
+class PackedBatch(NamedTuple):
+    """The tensors of a `ForwardBatch` in one buffer, so a GPU or a rank gets them in one copy."""
+
+    numbers: "array[int]"
+    sizes: list[int]
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> "PackedBatch":
         tokens, positions, sample_rows, long_rope, block_tables = (array("i") for _ in range(5))
         scored_rows: list[int] = []
         for chunk in chunks:
@@ -75,13 +90,21 @@ class ForwardBatch:
         (slot_mapping, spans), state_slots = paged, array("i", (chunk.slot for chunk in chunks))
         columns = [tokens, positions, slot_mapping, sample_rows, spans, block_tables, state_slots]
         columns += long_rope, *windowed
-        # Pack everything into one buffer, so that a GPU needs only one transfer.
-        packed = torch.frombuffer(sum(columns, array("i")), dtype=torch.int32)
+        return cls(sum(columns, array("i")), [len(column) for column in columns])
+
+    def on(self, device: torch.device, chunks: Sequence[Chunk] = ()) -> ForwardBatch:
+        """Without `chunks`, the batch's own have only tokens and positions. No layer needs more."""
+        packed = torch.frombuffer(self.numbers, dtype=torch.int32)
         if device.type == "cuda":
             packed = packed.pin_memory().to(device, non_blocking=True)
-        fields: list[Any] = [*packed.split([len(column) for column in columns])]
-        fields += spans[3::4], windowed[1][3::4]
-        return cls(chunks, *fields)
+        bounds = [*pairwise([0, *accumulate(self.sizes)])]
+        spans, window_spans = (self.numbers[slice(*bounds[i])] for i in (_SPANS, _WINDOW_SPANS))
+        chunks = chunks or [
+            Chunk(self.numbers[row : row + length].tolist(), start, [])
+            for row, length, start in zip(spans[0::4], spans[1::4], spans[2::4], strict=True)
+        ]
+        fields: list[Any] = [*packed.split(self.sizes), spans[3::4], window_spans[3::4]]
+        return ForwardBatch(chunks, *fields)
 
 
 def _page(

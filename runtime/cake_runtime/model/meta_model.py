@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from cake_planner.model.kv_cache import KVCacheSpec, layer_caches
 from cake_runtime.model import llama4
 from cake_runtime.model.experts import expert_tensors, is_experts
 from cake_runtime.model.recurrent import is_recurrent
+from cake_runtime.model.tensor_parallel.shard import Shard
 from cake_runtime.model.weights import Weights, linear_parts
 
 EMBEDDING = "model.embed_tokens"
@@ -64,11 +66,26 @@ class MetaModel:
             for index, spec in enumerate(layer_caches(text, self.kv_heads, self.head_dim, attends))
         ]
         self.kv_cache_dtype = "auto"
+        self.shard: Shard | None = None
 
     def with_kv_cache_dtype(self, kv_cache_dtype: str) -> "MetaModel":
         other = copy.copy(self)
         other.kv_cache_dtype = kv_cache_dtype
         return other
+
+    def for_rank(self, rank: int, ranks: int) -> "MetaModel":
+        """The model as one rank holds it. The config and the stock modules keep their sizes."""
+        other, kv_heads = copy.copy(self), [cache.heads for cache in self.kv_caches]
+        other.shard = shard = Shard(rank, ranks, self.config.num_attention_heads, kv_heads)
+        other.kv_caches = [
+            replace(cache, heads=len(shard.own_kv_heads(index)))
+            for index, cache in enumerate(self.kv_caches)
+        ]
+        return other
+
+    def heads(self, index: int) -> int:
+        """The number of query heads that this process computes in a layer."""
+        return len(self.shard.own_heads(index)) if self.shard else self.config.num_attention_heads
 
     def build(self) -> Any:
         build = partial(AutoModelForCausalLM.from_config, self.config, trust_remote_code=False)

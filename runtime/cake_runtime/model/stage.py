@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from cake_runtime.model.weights import Weights
 class Stage:
     def __init__(self, backend: Backend, weights: Weights) -> None:
         self.backend = backend
-        self._weights = weights
+        self.weights = weights
         self._parts: dict[str, Any] = {}
         self._segments: dict[LayerRange, Segment] = {}
         self._capacity: tuple[int, ...] = ()
@@ -53,37 +54,51 @@ class Stage:
             return
         names, missing = self._part_names(ranges), self.missing_parts(ranges)
         for name in missing:
-            self.backend.meta_model.check(name, self._weights)
-        self.release(keep=names)
+            self.backend.meta_model.check(name, self.weights)
+        self._keep_only(names)
         load_parts(
-            lambda name: self.backend.load(name, self._weights),
+            lambda name: self.backend.load(name, self.weights),
             missing,
             self._parts,
             lambda: progress(len(self._parts) / len(names)),
             self.backend.device,
         )
-        self._segments = {r: self._segment(r, capacity) for r in ranges}
+        with self.backend.group.alone() if self.backend.group else nullcontext():
+            self._segments = {r: self._segment(r, capacity) for r in ranges}
         self._capacity = capacity
 
     def release(self, keep: Sequence[str] = ()) -> None:
         """Frees the KV cache, the CUDA graphs, and every part that `keep` does not name."""
-        self._segments = {}
-        self._parts = {name: part for name, part in self._parts.items() if name in keep}
-        gc.collect()
-        return_freed_memory()
-        torch.cuda.empty_cache()
+        self._keep_only(keep)
 
-    @torch.inference_mode()
     def forward(self, layers: LayerRange, chunks: Sequence[Chunk], hidden: Tensor | None) -> Tensor:
         """Returns the next hidden state, or logits after the model's last layer; see `Segment`."""
-        device = self.backend.device
+        return self.forward_batch(layers, ForwardBatch.of(chunks, self.backend.device), hidden)
+
+    @torch.inference_mode()
+    def forward_batch(
+        self, layers: LayerRange, batch: ForwardBatch, hidden: Tensor | None
+    ) -> Tensor:
+        backend = self.backend
         if hidden is not None:
-            hidden = hidden.to(device, self.backend.compute_dtype, non_blocking=True)
-        return self._segments[layers](ForwardBatch.of(chunks, device), hidden)
+            hidden = hidden.to(backend.device, backend.compute_dtype, non_blocking=True)
+        if backend.group and layers.first > 0:  # Only rank 0 has it, and the others add zeros.
+            if hidden is None:
+                shape = len(batch.tokens), backend.meta_model.config.hidden_size
+                hidden = torch.zeros(shape, device=backend.device, dtype=backend.compute_dtype)
+            hidden = backend.group.all_reduce(hidden)
+        return self._segments[layers](batch, hidden)
 
     def has_head(self, layers: LayerRange) -> bool:
         """Whether these layers end the model, so that `forward` returns logits for the sampler."""
         return layers.last == self.backend.meta_model.layer_count - 1
+
+    def _keep_only(self, names: Sequence[str]) -> None:
+        self._segments = {}
+        self._parts = {name: part for name, part in self._parts.items() if name in names}
+        gc.collect()
+        return_freed_memory()
+        torch.cuda.empty_cache()
 
     def _segment(self, layers: LayerRange, capacity: tuple[int, ...]) -> Segment:
         """The layers after the last offloaded one are a segment apart, which can use graphs."""

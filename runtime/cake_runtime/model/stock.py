@@ -28,6 +28,7 @@ from cake_runtime.model.long_rope import LongRope, long_frequencies
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.meta_model import EMBEDDING, NORM, MetaModel, layer_name
 from cake_runtime.model.recurrent import Advance, Recurrent, RecurrentState, is_recurrent
+from cake_runtime.model.tensor_parallel.stock import narrow_layer
 from cake_runtime.model.weights import MatrixSource, Weights, linear_parts
 
 _ATTENTION = "cake_paged"
@@ -74,6 +75,8 @@ def load_module(
         )
         for path in module.state_dict()
     }
+    if meta_model.shard and name != NORM:
+        narrow_layer(module, meta_model.shard, rest)
     module.load_state_dict(rest, assign=True)
     for path, child in list(module.named_children()):
         if is_recurrent(child):

@@ -57,10 +57,49 @@ def choose_device(name: str) -> torch.device:
 
 def worker_devices(name: str) -> list[str]:
     """The devices that a worker uses. `auto` and `cuda` mean every visible GPU."""
+    if "," in name:
+        return [str(choose_device(item)) for item in name.split(",")]
     first = choose_device(name)
     if first.type == "cuda" and name.strip().lower() in ("auto", "cuda"):
         return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     return [str(first)]
+
+
+def stage_devices(device: str, tensor_parallel: int = 1) -> list[list[str]]:
+    """For each stage that --device gives, the device of each of its ranks."""
+    names, ranks = worker_devices(device), tensor_parallel
+    if names == ["cpu"]:
+        return [names * ranks]
+    if len(names) % ranks:
+        raise CakeError(
+            f"--tensor-parallel {ranks} needs a multiple of {ranks} devices, but there "
+            f"{'is' if len(names) == 1 else 'are'} {len(names)} ({', '.join(names)}); change it, "
+            "or list other devices in --device"
+        )
+    stages = [names[first : first + ranks] for first in range(0, len(names), ranks)]
+    for stage in stages if ranks > 1 else ():
+        _check_equal(stage)
+    return stages
+
+
+def _check_equal(ranks: list[str]) -> None:
+    products = {name: _product(torch.device(name)) for name in ranks}
+    if len(set(products.values())) > 1:
+        found = ", ".join(f"{name} is {product}" for name, product in products.items())
+        raise CakeError(
+            f"the ranks of a stage need equal devices, but {found}; list equal ones next to each "
+            "other in --device, or leave out --tensor-parallel"
+        )
+    if ranks[0] != "cpu" and len(products) < len(ranks):
+        raise CakeError(
+            f"each rank needs a GPU of its own, but a stage has {', '.join(ranks)}; list different "
+            "GPUs in --device"
+        )
+
+
+def _product(device: torch.device) -> str:
+    """Equal cards may differ a little in memory, so the name alone counts."""
+    return "the CPU" if device.type == "cpu" else torch.cuda.get_device_properties(device).name
 
 
 def thread_count() -> int:

@@ -14,7 +14,8 @@ import torch
 
 from cake_planner.layers import LayerRange
 from cake_runtime.model.backend import Backend, Segment
-from cake_runtime.model.cpu.decoder import NativeExperts, NativeSegment, attend
+from cake_runtime.model.cpu.decoder import NativeExperts, NativeSegment, NativeShardSegment, attend
+from cake_runtime.model.cpu.group import SharedMemoryGroup
 from cake_runtime.model.cpu.library import load_library
 from cake_runtime.model.cpu.matrix import PackedMatrix
 from cake_runtime.model.decoder_loader import decoder_of, fits_decoder, load_decoder_part
@@ -98,4 +99,7 @@ class NativeBackend(PackedBackend):
         decoder = decoder_of(self.meta_model, parts, layers)
         hidden_size = self.meta_model.config.hidden_size
         kv_caches = [self.kv_cache(index, blocks, window_blocks) for index in layers.indices]
-        return NativeSegment(self.library, decoder, hidden_size, kv_caches)
+        if self.group is None:
+            return NativeSegment(self.library, decoder, hidden_size, kv_caches)
+        assert isinstance(self.group, SharedMemoryGroup)
+        return NativeShardSegment(self.library, decoder, hidden_size, kv_caches, self.group.layout)

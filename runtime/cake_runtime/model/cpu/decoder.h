@@ -1,5 +1,6 @@
 // A forward pass through a range of layers. The structs mirror the classes in model/decoder.py.
 #pragma once
+#include "all_reduce.h"
 #include "attention.h"
 #include "mlp.h"
 
@@ -34,6 +35,7 @@ struct segment {
     const struct rope *ropes;
     const struct norm *norm;
     const struct linear *head;  // Null unless the segment ends the model.
+    const struct group *group;  // Null unless other ranks compute parts of each block's output.
     int32_t layer_count, rope_count, most_pairs, hidden_size;
     float embedding_scale, logit_scale, logit_cap;  // A cap of 0 means no cap.
 };
@@ -150,6 +152,12 @@ static void each_row_with(const struct norm *norm, task_fn *run, struct pass p) 
     for_each_row(run, &p, p.batch->rows);
 }
 
+static void add_update(const struct norm *norm, struct pass p) {
+    const struct segment *s = p.segment;
+    if (s->group) all_reduce(s->group, p.update, (int64_t)p.batch->rows * s->hidden_size);
+    each_row_with(norm, add_row, p);
+}
+
 static void run_layer(struct pass p, const struct layer *layer) {
     const int rows = p.batch->rows;
     float *attended = scratch_floats(ATTENDED, rows, layer->output->inputs);
@@ -162,13 +170,13 @@ static void run_layer(struct pass p, const struct layer *layer) {
     for_each_row(qkv_row, &p, rows);
     attend(layer->attention, p.batch, p.qkv, layer->qkv->outputs, attended);
     multiply(layer->output, attended, rows, p.update);
-    each_row_with(layer->attention_output_norm, add_row, p);
+    add_update(layer->attention_output_norm, p);
 
     if (!layer->parallel) each_row_with(layer->mlp_norm, norm_row, p);
     if (!layer->router) run_mlp(layer->mlp, p.normed, rows, p.update);
     else run_experts(layer->mlp, route(layer->router, p.normed, rows), p.normed, rows, p.update);
     p.output_scale = layer->output_scale;
-    each_row_with(layer->mlp_output_norm, add_row, p);
+    add_update(layer->mlp_output_norm, p);
 }
 
 static void logits_row(const void *job, int row) {

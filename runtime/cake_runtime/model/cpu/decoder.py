@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from operator import attrgetter
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from cake_runtime.model.cpu.structures import (
     CAttention,
     CExpertsCall,
     CForwardBatch,
+    CGroup,
     CLayer,
     CMlp,
     CNorm,
@@ -30,6 +32,7 @@ from cake_runtime.model.decoder import Decoder, DecoderLayer, Mlp, Norm, Rope, R
 from cake_runtime.model.forward_batch import ForwardBatch
 from cake_runtime.model.kv_cache import LayerKVCache
 from cake_runtime.model.matrix import Matrix
+from cake_runtime.model.tensor_parallel.vocabulary import VocabularyShard
 
 _NO_WINDOW = 1 << 30
 _ROPE_OPTIONS = attrgetter("gain", "interleaved", "query_growth", "period")
@@ -39,7 +42,12 @@ class NativeSegment:
     """A `Segment` that runs in one C call. `kv_cache` holds each layer's keys and values."""
 
     def __init__(
-        self, library: ctypes.CDLL, decoder: Decoder, hidden_size: int, kv_cache: Iterable[KVCache]
+        self,
+        library: ctypes.CDLL,
+        decoder: Decoder,
+        hidden_size: int,
+        kv_cache: Iterable[KVCache],
+        group: CGroup | None = None,
     ) -> None:
         self._library = library
         embedding, head = decoder.embedding, decoder.head
@@ -55,6 +63,7 @@ class NativeSegment:
             ropes=list(map(_rope, ropes)),
             norm=head and _norm(head.norm),
             head=head_linear,
+            group=group,
             layer_count=len(layers),
             rope_count=len(ropes),
             most_pairs=max((len(rope.frequencies) for rope in ropes), default=0),
@@ -72,6 +81,31 @@ class NativeSegment:
         call = CRunCall(segment=self._layout, batch=_forward_batch(batch, output, logits))
         call.run(self._library)
         return logits if self._vocabulary else output
+
+
+class NativeShardSegment:
+    """One rank's `Segment`. C sums within the layers, and the vocabulary's sums come around it."""
+
+    def __init__(
+        self,
+        library: ctypes.CDLL,
+        decoder: Decoder,
+        hidden_size: int,
+        kv_cache: Iterable[KVCache],
+        group: CGroup,
+    ) -> None:
+        self._embedding, self._head, head = decoder.embedding, None, decoder.head
+        if head:
+            assert isinstance(head.matrix, VocabularyShard)
+            self._head, head = head.matrix, replace(head, matrix=head.matrix.matrix)
+        layers = Decoder(None, decoder.layers, head)
+        self._layers = NativeSegment(library, layers, hidden_size, kv_cache, group)
+
+    def __call__(self, batch: ForwardBatch, hidden: Tensor | None) -> Tensor:
+        if self._embedding:
+            hidden = self._embedding.matrix.rows(batch.tokens).mul_(self._embedding.scale)
+        output = self._layers(batch, hidden)
+        return self._head.all_logits(output) if self._head else output
 
 
 class NativeExperts:

@@ -72,5 +72,14 @@ ENTRY(attend) {
     attend(a, c->batch, c->queries, a->heads * a->key_dim, c->y);
 }
 
+struct all_reduce_call {
+    const struct group *group;
+    float *x;
+    int64_t count;
+};
+
+ENTRY(all_reduce) { all_reduce(c->group, c->x, c->count); }
+
+int cake_mailbox_bytes(void) { return sizeof(struct mailbox); }
 int cake_lanes(void) { return LANES; }
 int cake_panel(void) { return PANEL; }

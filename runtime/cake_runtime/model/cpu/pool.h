@@ -26,16 +26,20 @@ static struct {
     _Alignas(64) atomic_int unfinished;
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 1};
 
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
 enum goal { NONE, SOME };
 
 static void wait_until(atomic_int *count, enum goal goal) {
     for (int spin = 0; spin < SPINS; spin++) {
         if ((*count ? SOME : NONE) == goal) return;
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        __asm__ volatile("isb");
-#endif
+        relax();
     }
     pthread_mutex_lock(&pool.lock);
     pool.sleepers++;

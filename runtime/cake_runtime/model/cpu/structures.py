@@ -103,9 +103,13 @@ class CLayer(CStructure):
     )
 
 
+class CGroup(CStructure):
+    _fields_ = _fields("mailboxes", "rank ranks")
+
+
 class CSegment(CStructure):
     _fields_ = _fields(
-        "embedding layers ropes norm head",
+        "embedding layers ropes norm head group",
         "layer_count rope_count most_pairs hidden_size",
         "embedding_scale logit_scale logit_cap",
     )
@@ -147,6 +151,11 @@ class CEmbedCall(CCall):
 class CExpertsCall(CCall):
     function = "cake_experts"
     _fields_ = _fields("mlp topk_ids topk_weights x y", "rows top_k")
+
+
+class CAllReduceCall(CCall):
+    function = "cake_all_reduce"
+    _fields_ = (*_fields("group x"), ("count", c_int64))
 
 
 class CAttendCall(CCall):

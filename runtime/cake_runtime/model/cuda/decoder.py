@@ -16,6 +16,7 @@ from cake_runtime.model.cuda.matrix import parts_of
 from cake_runtime.model.decoder import Attention, Decoder, DecoderLayer, Norm
 from cake_runtime.model.forward_batch import ForwardBatch
 from cake_runtime.model.kv_cache import KVCache, LayerKVCache
+from cake_runtime.model.tensor_parallel.group import Group
 
 
 class _PendingResidual(NamedTuple):
@@ -33,11 +34,16 @@ class _PendingResidual(NamedTuple):
 
 class DecoderSegment:
     def __init__(
-        self, decoder: Decoder, kv_cache: Iterable[KVCache], dtype: torch.dtype | None = None
+        self,
+        decoder: Decoder,
+        kv_cache: Iterable[KVCache],
+        dtype: torch.dtype | None = None,
+        group: Group | None = None,
     ) -> None:
         """`dtype` is the model's, which is by default that of the KV cache."""
         self._decoder, self._kv_caches = decoder, list(map(LayerKVCache.of, kv_cache))
         dtype = dtype or self._kv_caches[0].keys.dtype
+        self._dtype, self._group = dtype, group
         # Round the scale to the model's dtype first, as Gemma's own code does.
         scale = decoder.embedding.scale if decoder.embedding else 1
         self._embedding_scale = float(torch.tensor(scale, dtype=dtype))
@@ -51,13 +57,15 @@ class DecoderSegment:
         for layer, kv_cache in zip(self._decoder.layers, self._kv_caches, strict=True):
             hidden, normed = update.add_to(hidden, layer.attention_norm)
             del update  # Each block's output is freed before the next block allocates its own.
-            parts = _attention(layer.attention, normed, kv_cache, batch)
+            parts = self._of_all_ranks(_attention(layer.attention, normed, kv_cache, batch))
             update = _PendingResidual(parts, layer.attention_output_norm, layer.residual_scale)
             hidden, renormed = update.add_to(hidden, layer.mlp_norm)
             normed = normed if layer.parallel else renormed
             del parts, update, renormed
             scales = layer.residual_scale, layer.output_scale
-            update = _PendingResidual(_mlp(layer, normed), layer.mlp_output_norm, *scales)
+            update = _PendingResidual(
+                self._of_all_ranks(_mlp(layer, normed)), layer.mlp_output_norm, *scales
+            )
         _, normed = update.add_to(hidden, head.norm if head else None)
         if head is None:
             return normed
@@ -65,6 +73,13 @@ class DecoderSegment:
         if head.soft_cap is None:
             return _scaled(logits, head.scale)
         return logits.mul_(head.scale / head.soft_cap).tanh_().mul_(head.soft_cap)
+
+    def _of_all_ranks(self, parts: Tensor) -> Tensor:
+        """A rank adds up its own parts first, so that the fewest bytes cross the bus."""
+        if self._group is None:
+            return parts
+        own = parts if len(parts) == 1 else parts.sum(0, keepdim=True)
+        return self._group.all_reduce(own.to(self._dtype))
 
 
 def _attention(

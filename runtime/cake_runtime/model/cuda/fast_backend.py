@@ -78,7 +78,7 @@ class FastBackend(Backend):
         if FastPath.FUSED in self.paths:
             decoder = decoder_of(self.meta_model, parts, layers)
             kv_caches = [self.kv_cache(index, blocks, window_blocks) for index in layers.indices]
-            segment = DecoderSegment(decoder, kv_caches, self.dtype)
+            segment = DecoderSegment(decoder, kv_caches, self.dtype, self.group)
         else:
             segment = super().segment(parts, layers, blocks, slots, window_blocks)
         mixtures = [mlp for i in layers.indices for mlp in _mixtures(parts[layer_name(i)])]

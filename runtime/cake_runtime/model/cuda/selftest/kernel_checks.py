@@ -93,15 +93,22 @@ class _Checks:
         cap = float(_SCORE_SPREAD) if getattr(config, "attn_logit_softcapping", None) else None
         heads = config.num_attention_heads
         sinks = 2 * _SCORE_SPREAD + self._noise(heads).float() if meta_model.has_sinks() else None
-        specs = dict.fromkeys(spec for spec in meta_model.kv_caches if spec.heads)
-        for (name, spans), spec in product(BATCHES.items(), specs):
+        specs = {c: meta_model.heads(i) for i, c in enumerate(meta_model.kv_caches) if c.heads}
+        for (name, spans), (spec, heads) in product(BATCHES.items(), specs.items()):
             spec = replace(spec, window=spec.window and WINDOW)
             batch = _forward_batch(spans, self._device)
             rows, kv_cache = len(batch.tokens), self._kv_cache(spec, len(batch.block_tables))
             query, key = (self._noise(rows, count, spec.key_dim) for count in (heads, spec.heads))
             value = self._noise(rows, spec.heads, spec.value_dim)
             scale = _SCORE_SPREAD * spec.key_dim**-0.5
-            rest = kv_cache, batch, scale, spec.window or None, cap, sinks
+            rest = (
+                kv_cache,
+                batch,
+                scale,
+                spec.window or None,
+                cap,
+                None if sinks is None else sinks[:heads],
+            )
             found = attention.attend(query, key, value, *rest)
             wanted = plain.attend(query.float(), key, value, *rest)
             yield name, found.flatten(0, 1), wanted.flatten(0, 1)

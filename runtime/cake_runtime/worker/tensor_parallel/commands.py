@@ -1,0 +1,70 @@
+"""What rank 0 tells its followers. They answer each command but `Step` and `Cancel` once.
+
+Commands are pickled. They pass only through a socket pair, to a child that runs the same code.
+"""
+
+import io
+import pickle
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any
+
+from cake_planner.layers import LayerRange
+from cake_planner.model.memory import Workload
+from cake_runtime.model.forward_batch import PackedBatch
+from cake_runtime.weights.fetch import Fetcher
+from cake_runtime.weights.source import CheckpointWeights
+
+
+@dataclass(frozen=True)
+class Describe:
+    """Asks for a `DeviceReport`."""
+
+
+@dataclass(frozen=True)
+class Open:
+    """Replaces the stage with an empty one."""
+
+    config: dict[str, Any]
+    layouts: dict[str, str]
+    workload: Workload
+    eager: bool
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Calls `Stage.hold`, and asks for the backend's lost paths."""
+
+    weights: CheckpointWeights
+    """Rank 0 has fetched and verified them. A follower reads the same versions of the files."""
+    ranges: list[LayerRange]
+    blocks: int
+    slots: int
+    window_blocks: int
+
+
+@dataclass(frozen=True)
+class Release:
+    keep: list[str]
+
+
+@dataclass(frozen=True)
+class Step:
+    layers: LayerRange
+    batch: PackedBatch
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Stops a `Hold` early, if one is still running."""
+
+
+Command = Describe | Open | Hold | Release | Step | Cancel
+
+
+def encode(command: object) -> bytes:
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {Fetcher: lambda _: (NoneType, ())}  # Only rank 0 downloads.
+    pickler.dump(command)
+    return buffer.getvalue()

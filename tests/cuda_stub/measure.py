@@ -13,6 +13,7 @@ from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_TOKENS
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.families import OVERFLOW_FLOAT16
+from cake_planner.model.tensor_parallel import rank_shape
 from cake_runtime.model.choose_backend import choose_backend, expert_offload
 from cake_runtime.model.cuda.selftest import probe_model
 from cake_runtime.model.decoder_loader import fits_decoder
@@ -20,6 +21,7 @@ from cake_runtime.model.experts import Experts
 from cake_runtime.model.formats import open_weights
 from cake_runtime.model.sampler import sample
 from cake_runtime.model.stage import Stage
+from cake_runtime.model.tensor_parallel.group import Group
 from tests.cuda_stub import batches, stub
 from tests.cuda_stub.checkpoint import FORMATS, ZeroCheckpoint
 from tests.cuda_stub.models import CONFIGS
@@ -37,6 +39,8 @@ class Case:
     kv_cache_dtype: str = "auto"
     offloaded: tuple[int, ...] = ()
     """The layers whose experts stay on the host."""
+    ranks: int = 1
+    """With several, the last rank runs, which has the largest share."""
 
     @property
     def dtype(self):
@@ -46,7 +50,8 @@ class Case:
 
     def __str__(self):
         weights = self.dtype if self.weights == "none" else self.weights
-        return f"{self.family}-{self.card}-{weights}" + "-kv8" * (self.kv_cache_dtype == "int8")
+        extras = "-kv8" * (self.kv_cache_dtype == "int8") + f"-tp{self.ranks}" * (self.ranks > 1)
+        return f"{self.family}-{self.card}-{weights}{extras}"
 
 
 class Peak(NamedTuple):
@@ -85,6 +90,13 @@ def measure(case, splits=SPLITS):
     return Measurement(fits_decoder(backend.meta_model), results, backend.lost_paths, faults)
 
 
+class _OneKernelGroup(Group):
+    """Stands in for NCCL, whose sum is also one kernel on the current stream."""
+
+    def _sum_in_place(self, tensor):
+        tensor.add_(0)
+
+
 class _Worker:
     def __init__(self, case):
         self._device, self._dtype = stub.CARDS[case.card], getattr(torch, case.dtype)
@@ -92,7 +104,9 @@ class _Worker:
         self._checkpoint = ZeroCheckpoint(CONFIGS[case.family], self._dtype, format)
         self._meta_model, self._shape = self._checkpoint.meta_model, self._checkpoint.model_shape()
         self._meta_model = self._meta_model.with_kv_cache_dtype(case.kv_cache_dtype)
-        self._offloaded = case.offloaded
+        if case.ranks > 1:
+            self._meta_model = self._meta_model.for_rank(case.ranks - 1, case.ranks)
+        self._offloaded, self._rank_shape = case.offloaded, rank_shape(self._shape, case.ranks)
         types = case.dtype, "none" if format else case.weights, case.kv_cache_dtype
         self._workload = memory.Workload(batches.CONTEXT, batches.STREAMS, *types)
         self._blocks = memory.needed_blocks(self._workload)
@@ -126,6 +140,7 @@ class _Worker:
         settings = self._device, self._dtype, self._workload.quantization
         with _passing_self_test():
             backend = choose_backend(self._meta_model, *settings, eager=False)
+        backend.group = self._meta_model.shard and _OneKernelGroup()
         return Stage(backend, open_weights(self._checkpoint, self._checkpoint.config))
 
     def _run(self, split, name, chunks):
@@ -147,7 +162,7 @@ class _Worker:
     def _planned(self, split, name, rows=0):
         device, others = self._device, self._left_by_other_tests
         room = self._blocks, max(rows, MAX_BATCH_TOKENS)
-        planned = memory.stage_bytes(self._shape, self._workload, [split.layers], *room)
+        planned = memory.stage_bytes(self._rank_shape, self._workload, [split.layers], *room)
         on_host = (index for index in self._offloaded if index in split.layers.indices)
         planned -= sum(memory.expert_bytes(self._shape, self._workload, i) for i in on_host)
         stub.limit_memory(device, others + planned)

@@ -20,6 +20,11 @@ CASES = [
     Case("qwen3_moe", "sm_86", "q4_k_m"),
     Case("gpt_oss", "sm_86", "mxfp4"),
     *(Case(family, "sm_86", kv_cache_dtype="int8") for family in ("gemma3_text", "deepseek_v3")),
+    Case("llama", "sm_90", ranks=2),
+    Case("llama", "sm_90", "q4_k_m", ranks=8),
+    Case("qwen3_moe", "sm_86", "int4", ranks=8),
+    Case("gpt_oss", "sm_86", "mxfp4", ranks=4),
+    Case("deepseek_v3", "sm_90", ranks=2),
 ]
 QUICK = {
     Case("llama", "sm_90"),

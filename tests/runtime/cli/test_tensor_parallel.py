@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.runtime import tiny
-from tests.runtime.cli.test_commands import CAKE, HI, free_address, running
+from tests.runtime.cli.test_commands import CAKE, HI, free_address
 from tests.runtime.cli.test_local_workers import Server, has_ended
 from tests.runtime.discovery.lan import eventually
 
@@ -71,16 +71,3 @@ def test_a_request_outlasts_each_fault_of_a_rank(served, tmp_path):
         finally:
             process.kill()
     assert "Traceback" not in log.read_text()
-
-
-def test_a_worker_of_two_ranks_receives_its_model_from_the_master(served, tmp_path, monkeypatch):
-    (folder, expected), api, link = served, free_address(), free_address()
-    monkeypatch.setenv("CAKE_CACHE", str(tmp_path / "cache"))
-    (topology := tmp_path / "topology.yml").write_text(f"pair:\n  host: {link}\n")
-    common = "--topology", topology, "--cluster-key=shared", "--cpu"
-    with (
-        running("master", "--model", folder, *common, f"--api={api}") as master,
-        running("worker", *common, "--name=pair", f"--address={link}", "--tensor-parallel=2"),
-    ):
-        assert Server(master, api).answer() == expected
-    assert any((tmp_path / "cache").rglob("tensors"))

@@ -1,6 +1,8 @@
 """Two ranks in two processes, which all of these tests share, against transformers."""
 
 import gc
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -15,10 +17,11 @@ from cake_planner.model.checkpoint import read_folder
 from cake_planner.model.memory import workload
 from cake_planner.model.shape import model_shape
 from cake_runtime.batch import Chunk, LogitsParams
-from cake_runtime.link.messages import Assignment, Hop
+from cake_runtime.link.messages import Assignment, Hop, ModelOffer
 from cake_runtime.model.cpu.backend import NativeBackend
 from cake_runtime.model.forward_batch import PackedBatch
 from cake_runtime.model.tensor_parallel.group import DistributedGroup
+from cake_runtime.weights.origins import FolderOrigin
 from cake_runtime.weights.source import CheckpointWeights
 from cake_runtime.worker.runner import ModelRunner, OpenCheckpoint
 from cake_runtime.worker.stage_devices import open_runner
@@ -198,6 +201,20 @@ def test_a_new_split_keeps_the_ranks_in_step_and_an_empty_one_frees_both(ranks, 
     ranks.load([])
     share = sum(parameter.nbytes for parameter in model.parameters()) / 2
     assert held - ranks.follower.memory_info().rss > 0.8 * share
+
+
+def test_a_model_from_the_master_is_prefetched_and_loaded(ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("CAKE_CACHE", str(tmp_path / "cache"))
+    (model := tiny.tiny_model("qwen3")).save_pretrained(folder := tmp_path / "model")
+    checkpoint = read_folder(folder)
+    origin, config = FolderOrigin(folder, ["model.safetensors"]), json.dumps(checkpoint.config)
+    offer = ModelOffer("model", False, origin.identity, config.encode(), checkpoint.tensors)
+    ranks.runner.accept(offer, origin)
+    ranks.load(["0"])
+    coming = [Hop(LayerRange(0, 3), "")], workload(ranks.runner.shape), tiny.BLOCKS, False
+    ranks.runner.prefetch(Assignment((1, 2), *coming), lambda *_: None)
+    shutil.rmtree(folder)
+    assert_equal(ranks.load(), model)
 
 
 def test_a_cancelled_load_leaves_the_ranks_in_step(ranks, tmp_path):

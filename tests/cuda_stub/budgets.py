@@ -7,6 +7,8 @@ from tests.cuda_stub.batches import STREAMS
 from tests.cuda_stub.measure import step_name
 
 KERNELS_A_LAYER = 25
+KERNELS_FOR_RANKS = 8
+"""Two for each of a layer's two sums over the ranks, and four for a share of the embedding."""
 
 HEADINGS = (
     "Model, card, weights",
@@ -71,7 +73,8 @@ def _breaches(measurement):
             if counts.syncs != 1:
                 yield "syncs", f"{where}, {name}: {counts.syncs}"
             kernels = _kernels_a_layer(split, counts)
-            if measurement.fits_decoder and kernels > KERNELS_A_LAYER:
+            most = KERNELS_A_LAYER + KERNELS_FOR_RANKS * (measurement.ranks > 1)
+            if measurement.fits_decoder and kernels > most:
                 yield "kernels", f"{where}, {name}: {kernels:g} a layer"
         for name, counts in (steps | split.others).items():
             if counts.module_loads:

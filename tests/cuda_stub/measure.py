@@ -77,6 +77,7 @@ class Measurement:
     splits: list[Split]
     lost_paths: dict[str, str]
     faults: list[str]
+    ranks: int = 1
 
 
 def measure(case, splits=SPLITS):
@@ -87,7 +88,8 @@ def measure(case, splits=SPLITS):
     if stub.has_context(stub.IDLE_CARD):
         worker.faults.append("a context on another card")
     faults = worker.faults + stub.take_faults()
-    return Measurement(fits_decoder(backend.meta_model), results, backend.lost_paths, faults)
+    fused = fits_decoder(backend.meta_model)
+    return Measurement(fused, results, backend.lost_paths, faults, case.ranks)
 
 
 class _OneKernelGroup(Group):

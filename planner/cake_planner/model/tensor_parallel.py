@@ -59,12 +59,12 @@ def rank_shape(shape: ModelShape, ranks: int) -> ModelShape:
     )
     hidden = math.ceil(shape.hidden_size / ranks)
     # Activations have four tensors of the hidden size to three of this width, and those stay whole.
-    # So does the output of each chosen expert, which this width includes.
-    inner = shape.intermediate_size / (1 if shape.has_experts else ranks)
+    # This width stays whole too, as room for workspaces and graphs, which ranks do not shrink.
+    inner = shape.intermediate_size + math.ceil(4 * (shape.hidden_size - hidden) / 3)
     return replace(
         shape,
         hidden_size=hidden,
-        intermediate_size=math.ceil(inner + 4 * (shape.hidden_size - hidden) / 3),
+        intermediate_size=inner,
         heads=max(_query_heads(shape, cache, ranks) for cache in layers.values()),
         kv_heads=math.ceil(shape.kv_heads / ranks),
         layer=first,

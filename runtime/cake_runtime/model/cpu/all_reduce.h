@@ -31,7 +31,7 @@ struct group {
 static void sleep_while(atomic_uint *word, unsigned value) {
     syscall(SYS_futex, word, FUTEX_WAIT, value, NULL, NULL, 0);
 }
-static void wake_all(atomic_uint *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
+static void wake_all(atomic_uint *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX); }
 #else
 static void sleep_while(atomic_uint *word, unsigned value) { usleep(50); }
 static void wake_all(atomic_uint *word) {}

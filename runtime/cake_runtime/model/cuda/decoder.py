@@ -76,10 +76,7 @@ class DecoderSegment:
 
     def _of_all_ranks(self, parts: Tensor) -> Tensor:
         """A rank adds up its own parts first, so that the fewest bytes cross the bus."""
-        if self._group is None:
-            return parts
-        own = parts if len(parts) == 1 else parts.sum(0, keepdim=True)
-        return self._group.all_reduce(own.to(self._dtype))
+        return self._group.all_reduce(norm.sum_parts(parts, self._dtype)) if self._group else parts
 
 
 def _attention(

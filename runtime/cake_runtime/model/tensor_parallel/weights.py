@@ -130,12 +130,21 @@ class _CutLinear(StoredLinear):
             raise _refusal(name, f"a rank's {len(span)} inputs would split a group of {group}")
 
     def coded(self, start: int, stop: int, device: torch.device = CPU) -> Coded:
-        runs = [self._linear.coded(r.start, r.stop, device) for r in _runs(self._runs, start, stop)]
-        codes, *factors = (torch.cat(field) for field in zip(*runs, strict=True))
-        return codes[:, self._span.start : self._span.stop], *map(self._own_factors, factors)
+        # Whole rows are unpacked before they are cut, so fewer at a time keep a slab's size.
+        height = -(-(stop - start) * self.columns // self._linear.columns)
+        slabs = [
+            self._own_columns(*self._linear.coded(first, min(first + height, run.stop), device))
+            for run in _runs(self._runs, start, stop)
+            for first in run[::height]
+        ]
+        return tuple(torch.cat(field) for field in zip(*slabs, strict=True))
 
     def release(self) -> None:
         self._linear.release()
+
+    def _own_columns(self, codes: Tensor, *factors: Tensor) -> Coded:
+        own = codes[:, self._span.start : self._span.stop].contiguous()
+        return own, *map(self._own_factors, factors)
 
     def _own_factors(self, factors: Tensor) -> Tensor:
         if factors.dim() == 1:

@@ -102,6 +102,12 @@ def test_every_accepted_family_equals_transformers(ranks, tmp_path, name):
     assert isinstance(ranks.runner._stage.backend.group, DistributedGroup)
 
 
+def test_an_odd_number_of_kv_heads_is_divided_unevenly(ranks, tmp_path):
+    sizes = {"hidden_size": 80, "num_attention_heads": 5, "num_key_value_heads": 5}
+    model = saved(ranks, tmp_path, "llama-tied-biased", **sizes)
+    assert_equal(ranks.load(), model)
+
+
 def test_granite_4_is_accepted_without_recurrent_layers(ranks, tmp_path):
     sizes = test_gguf.CASES["granite4-micro"].config
     model = saved(ranks, tmp_path, "granitemoehybrid", **sizes)

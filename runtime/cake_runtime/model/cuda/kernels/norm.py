@@ -11,6 +11,8 @@ from torch import Tensor
 from cake_runtime.model.cuda.kernels import launch
 from cake_runtime.model.decoder import Norm
 
+_SUM_TILE = 1024
+
 
 def add_and_norm(
     hidden: Tensor,
@@ -37,6 +39,16 @@ def add_and_norm(
     return summed, normed
 
 
+def sum_parts(parts: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the sum of the parts as a single part in `dtype`. torch would take two kernels."""
+    if len(parts) == 1 and parts.dtype == dtype:
+        return parts
+    total = parts.new_empty((1, *parts.shape[1:]), dtype=dtype)
+    grid = parts.shape[1], triton.cdiv(parts.shape[2], _SUM_TILE)
+    _sum_parts[grid](parts, total, len(parts), parts.shape[2], _SUM_TILE, **launch.options(total))
+    return total
+
+
 def _arguments(norm: Norm | None) -> tuple[Any, ...]:
     return (
         (norm.weight, norm.bias, norm.epsilon, norm.centered) if norm else (None, None, 0.0, False)
@@ -49,6 +61,17 @@ def standardize(x, valid, epsilon, width, CENTERED: tl.constexpr, AXIS: tl.const
     if CENTERED:
         x = tl.where(valid, x - tl.sum(x, AXIS, keep_dims=True) / width, 0.0)
     return x * tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) / width + epsilon)
+
+
+@triton.jit
+def _sum_parts(
+    parts, total, PARTS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr
+):
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    offsets, valid = tl.program_id(0) * WIDTH + columns, columns < WIDTH
+    launch.wait(PDL)
+    summed = launch.sum_of_parts(parts + offsets, valid, tl.num_programs(0) * WIDTH, PARTS)
+    tl.store(total + offsets, summed, valid)
 
 
 @triton.jit

@@ -166,6 +166,9 @@ class _Checks:
             yield f"tiles of {tile_rows} rows", parts.float().sum(0), wanted
 
     def fused(self) -> Iterator[Comparison]:
+        if self._meta_model.shard:  # The probe model is whole, so it never sums a rank's parts.
+            parts = self._noise(3, 2, self._config.hidden_size).float()
+            yield "a sum of parts", norm.sum_parts(parts, self._dtype)[0], parts.sum(0)
         small = probe_model.shrink(self._meta_model)
         backend = Backend(small, self._device, self._dtype, "none")
         for index in range(small.layer_count):

@@ -17,6 +17,7 @@ from benchmarks.peers import THREADS, machine_limits
 from benchmarks.rows import HEADER
 from benchmarks.start import start
 from benchmarks.telemetry import telemetry
+from benchmarks.tensor_parallel import tensor_parallel
 
 SUITES = {
     suite.__name__: suite
@@ -26,7 +27,7 @@ SUITES = {
         *(speed.large, speed.transformers, speed.split),
         *(speed.pipeline, speed.prefix, speed.speculation, speed.master),
         *(cost.memory, cost.quality, speed.growth, telemetry, fairness, start, gateway),
-        hop,
+        *(hop, tensor_parallel),
     )
 }
 

@@ -43,14 +43,15 @@ def beside_each_stage(
 
 
 def best_plan(plans: Sequence[Plan], objective: str, previous: Assignment) -> Plan:
-    """A replan moves as little as it can. Equal plans go to the one with the larger KV cache."""
+    """A replan moves as little as it can. Of equal plans, one wins whose draft is on the last
+    stage, which is idle while guesses are needed, and then the one with the larger KV cache."""
     least = min(plan.cost(objective) for plan in plans)
     old_hosts = [device for device, _ in previous if device.draft]
 
     def rank(plan: Plan) -> tuple[float, ...]:
         moves = moved_layers(plan.assignment, previous), plan.draft_device not in old_hosts
         costs = (round(plan.cost(goal), 9) for goal in (objective, "latency"))
-        return *moves, *costs, -plan.kv_blocks
+        return *moves, *costs, not plan.stages[-1].device.draft, -plan.kv_blocks
 
     return min((plan for plan in plans if plan.cost(objective) <= WORTH_STAYING * least), key=rank)
 

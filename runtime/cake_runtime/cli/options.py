@@ -23,7 +23,10 @@ DRAIN_SECONDS = 25
 """Fits in Kubernetes' default termination grace period of 30 s."""
 DISCOVERY_SECONDS = 10.0
 MODEL_HELP = "A Hugging Face Hub id, ORG/NAME:VARIANT for GGUF, a model's folder, or a GGUF file."
-DEVICE_HELP = "The device: auto, cpu, cuda (every GPU), or one GPU as cuda:N or N."
+DEVICE_HELP = (
+    "The device: auto, cpu, cuda (every GPU), one GPU as cuda:N or N, or a list such as "
+    "cuda:0,cuda:2."
+)
 CPU_HELP = "Run on the CPU. Overrides --device."
 DTYPE_HELP = (
     "The compute dtype: auto, bfloat16 (bf16), float16 (f16) or float32 (f32). "

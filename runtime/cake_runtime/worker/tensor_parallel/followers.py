@@ -1,7 +1,5 @@
 """Rank 0's side of the followers' processes: it starts them, commands them and watches them."""
 
-import logging
-import os
 import signal
 import socket
 import subprocess
@@ -19,9 +17,7 @@ from cake_planner.errors import CakeError
 from cake_runtime.link.messages import WorkerFailure
 from cake_runtime.worker.tensor_parallel import commands
 from cake_runtime.worker.tensor_parallel.rank import RankSettings
-from cake_telemetry.sdk import exit_now
-
-log = logging.getLogger(__name__)
+from cake_runtime.worker.watchdog import exit_for_restart
 
 POLL_SECONDS = 0.2
 SUSPENDED_POLLS = 30
@@ -102,10 +98,9 @@ class Followers:
 
     def _exit(self, cause: str) -> NoReturn:
         with self._exiting:
-            log.critical("This worker exits, because %s", cause)
             for follower in self._followers:
                 follower.process.kill()
-            exit_now(os.EX_TEMPFAIL)
+            exit_for_restart(cause)
 
 
 class _Process:

@@ -33,7 +33,7 @@ EDITING_TOKENS = 192
 
 def draft(tokens: int = STEPS, rounds: int = ROUNDS) -> Iterator[Row]:
     theirs = partial(llama_tools.speculative_rate, LARGE_MODEL, SMALL_MODEL, prompts=_templated())
-    setting = max(llama_tools.DRAFT_SETTINGS, key=partial(theirs, tokens=tokens // 2))
+    setting = max(llama_tools.DRAFT_SETTINGS, key=partial(theirs, tokens=tokens))
     with _large(*_draft_flags()) as on, _large() as off:
         ask = partial(Server.ask_serially, prompts=PROMPTS, max_tokens=tokens)
         peer = partial(theirs, setting, tokens=tokens)

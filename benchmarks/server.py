@@ -165,6 +165,7 @@ class Server:
         return tokens / self.first_token_seconds(self.prompt(tokens))
 
     def ask_counted(self, prompt: str, max_tokens: int, **fields: object) -> Stream:
+        """Each event counts the tokens so far. A field `messages` replaces the prompt."""
         return self.ask([prompt], max_tokens, stream_options=_COUNTED, **fields)[0]
 
     def ask_serially(self, prompts: list[str], max_tokens: int) -> list[Stream]:

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub.utils import disable_progress_bars
 from transformers.utils import logging
 
-from benchmarks import cost, q4_k_m, speed
+from benchmarks import cost, drafts, q4_k_m, speed
 from benchmarks.fairness import fairness
 from benchmarks.gateway import gateway
 from benchmarks.hop import hop
@@ -27,7 +27,8 @@ SUITES = {
         *(speed.large, speed.transformers, speed.split),
         *(speed.pipeline, speed.prefix, speed.speculation, speed.master),
         *(cost.memory, cost.quality, speed.growth, telemetry, fairness, start, gateway),
-        *(hop, tensor_parallel),
+        *(drafts.draft, drafts.draft_stages, drafts.draft_pipeline, drafts.draft_load),
+        *(drafts.tools, drafts.slow_link, hop, tensor_parallel),
     )
 }
 

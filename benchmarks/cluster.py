@@ -43,8 +43,10 @@ def pinned(host: int) -> tuple[object, ...]:
 
 
 @contextmanager
-def on_two_hosts(folder: Path, *flags: object, link_delay: float = 0) -> Iterator[Server]:
-    """Host 0 has the master, the first half of the layers and any draft model.
+def on_two_hosts(
+    folder: Path, *flags: object, link_delay: float = 0, draft_host: int = 0
+) -> Iterator[Server]:
+    """Host 0 has the master and the first half of the layers.
 
     Host 1 has the other half, across the link.
     """
@@ -58,7 +60,7 @@ def on_two_hosts(folder: Path, *flags: object, link_delay: float = 0) -> Iterato
             wait_for(f"http://{probes}/health", process)
             if host and link_delay:
                 address = stack.enter_context(delayed(address, link_delay))
-            has_draft = "--draft" in flags and not host
+            has_draft = "--draft" in flags and host == draft_host
             workers.append(WorkerEntry(f"host-{host}", address, (layers,), draft=has_draft))
         master = master_of(folder, stack.enter_context(topology_file(workers)))
         yield stack.enter_context(Server.running(folder, *master, *flags, launcher=_on(0), key=key))

@@ -45,12 +45,14 @@ def draft(tokens: int = STEPS, rounds: int = ROUNDS) -> Iterator[Row]:
 
 
 def draft_stages(tokens: int = STEPS, rounds: int = ROUNDS) -> Iterator[Row]:
-    cluster = partial(on_two_hosts, folder_of(LARGE_MODEL), *BARE, *_draft_flags())
-    with cluster() as on, cluster("--no-pipelined-speculation") as off:
-        ask = partial(Server.ask_serially, prompts=PROMPTS, max_tokens=tokens)
-        ours, plain = best_of(*same_text([on, off], ask, serial_rate), rounds=rounds)
-    measure = "1.7B with its draft, two stages of one core"
-    yield Row(measure, ours, "not pipelined", plain, at_least=1.15)
+    flags = *BARE, *_draft_flags()
+    ask = partial(Server.ask_serially, prompts=PROMPTS, max_tokens=tokens)
+    for host, place in (1, "last"), (0, "first"):
+        cluster = partial(on_two_hosts, folder_of(LARGE_MODEL), *flags, draft_host=host)
+        with cluster() as on, cluster("--no-pipelined-speculation") as off:
+            ours, plain = best_of(*same_text([on, off], ask, serial_rate), rounds=rounds)
+        measure = f"1.7B on two stages of one core, the draft on the {place}"
+        yield Row(measure, ours, "not pipelined", plain, at_least=1.15)
 
 
 def draft_pipeline(tokens: int = STEPS) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from cake_runtime.batch import Chunk, LogitsParams, StepResult
 from cake_runtime.link.connection import MASTER_PATH, dial
 from cake_runtime.link.messages import Activations, Assignment, DeviceReport, Forward, Hop, Loaded
 from cake_runtime.master.engine import Engine
+from cake_runtime.master.kv_cache import BlockPool
 from cake_runtime.master.logits_state import LogitsSettings, LogitsState
 from cake_runtime.master.scheduler import Request, Scheduler
 from cake_runtime.model.backend import Backend
@@ -34,6 +35,24 @@ async def test_an_engine_takes_a_callback_and_lists_and_strings():
         engine.settle(1, "broken")
     assert sent == [(0, [1, 2]), (1, [5])]
     assert (request.tokens, request.error) == ([1, 2, 5], "broken")
+
+
+def test_an_engine_needs_no_event_loop_and_ignores_the_batches_of_an_earlier_route():
+    engine, sent, request = Engine(Scheduler()), [], Request([1, 2], 9)
+    engine.scheduler.add(request)
+    for _ in range(2):
+        engine.pause()
+        engine.resume(8, 1, lambda batch, chunks: sent.append(batch))
+    engine.settle(0, "broken")
+    assert sent == [0, 1] and not request.finish
+
+
+def test_a_scheduler_takes_another_pool():
+    scheduler = Scheduler()
+    scheduler.reset(0, 1)
+    scheduler.pool = pool = BlockPool(8)
+    scheduler.add(Request([1], 9))
+    assert scheduler.next_batch() and pool.free == 7
 
 
 def test_a_scheduler_settles_and_fails():

@@ -182,6 +182,8 @@ def _splice(old: MutableSequence[int], new: MutableSequence[int]) -> Splice:
 
     Comparing whole lists is many times as fast as searching them, and most differ only at the end.
     """
+    if old == new:
+        return len(old), []
     shared = min(len(old), len(new))
     for back in (0, 8, 128, shared):
         kept = max(shared - back, 0)

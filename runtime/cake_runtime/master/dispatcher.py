@@ -1,7 +1,7 @@
 """Sends a route's batches, cancels those that have become stale, and puts the results in order."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cake_runtime.batch import StepResult
 from cake_runtime.master.first_stage import FirstStage
@@ -14,13 +14,21 @@ _CANCELLED = StepResult(error="cancelled")
 
 class Dispatcher:
     def __init__(
-        self, first_stage: FirstStage, in_flight: deque[ScheduledBatch], costs: StepCosts
+        self,
+        first_stage: FirstStage,
+        in_flight: deque[ScheduledBatch],
+        costs: StepCosts,
+        is_step: Callable[[ScheduledBatch], bool] = lambda batch: batch.is_decoding,
+        first_id: int = 0,
     ) -> None:
-        """`in_flight` is a scheduler's, which adds each batch and removes it for its result."""
+        """`in_flight` is a scheduler's, which adds each batch and removes it for its result.
+
+        `costs` learns from each batch that `is_step`.
+        """
         self.idle_at = 0.0
         """When the first stage is expected to want another batch."""
         self._first_stage, self._in_flight, self._costs = first_stage, in_flight, costs
-        self._next_id = 0
+        self._is_step, self._next_id = is_step, first_id
         self._sent_at: dict[int, float] = {}
         self._results: dict[int, StepResult] = {}
 
@@ -43,7 +51,7 @@ class Dispatcher:
             return None
         batch = self._in_flight[batch_id - self._next_id]
         self._results[batch_id] = result
-        if result.error is None and batch.is_decoding:
+        if result.error is None and self._is_step(batch):
             self._costs.add(batch.rows, result.seconds, now - sent_at)
         self.idle_at = min(self.idle_at, now + self._costs.period(1))
         return batch
@@ -57,9 +65,7 @@ class Dispatcher:
             self._cancel_stale()
             if not (result := self._results.pop(self._next_id - len(self._in_flight), None)):
                 return
-            if result.error is None and len(result.tokens) != self._in_flight[0].samples:
-                result = StepResult(error="the last stage sent the wrong number of tokens")
-            yield result
+            yield checked(result, self._in_flight[0])
 
     def _cancel_stale(self) -> None:
         if not getattr(self._first_stage, "stages", None):
@@ -75,3 +81,10 @@ class Dispatcher:
             is_followed = batch_id in self._sent_at and batch.has_placeholders
         if cancelled:
             self._first_stage.cancel(cancelled)
+
+
+def checked(result: StepResult, batch: ScheduledBatch) -> StepResult:
+    """The batch's placeholders must have been resolved, if it has drafts."""
+    if result.error is None and len(result.tokens) != batch.samples:
+        return StepResult(error="the last stage sent the wrong number of tokens")
+    return result

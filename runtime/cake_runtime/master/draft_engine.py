@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from cake_planner.schema.master_status import MasterStatus
-from cake_runtime.batch import StepResult
+from cake_runtime.batch import NOT_FINITE, StepResult
 from cake_runtime.link.messages import SendStamp
-from cake_runtime.master.dispatcher import Dispatcher
-from cake_runtime.master.draft_scheduler import STEP_TOKENS, DraftScheduler
+from cake_runtime.master.dispatcher import Dispatcher, checked
+from cake_runtime.master.draft_scheduler import DraftScheduler, is_step
 from cake_runtime.master.first_stage import FirstStage
 from cake_runtime.master.limits import DRAFT_ROWS, BatchLimits
-from cake_runtime.master.request import Request
+from cake_runtime.master.logits_state import NOT_FINITE_ERROR
+from cake_runtime.master.request import Request, ScheduledBatch
 from cake_runtime.master.speculation import DraftModel, SpeculationPolicy
 from cake_runtime.master.step_costs import StepCosts
 
@@ -45,8 +46,8 @@ class DraftEngine:
         limits = limits or BatchLimits()
         self.scheduler.reset(blocks, limits)
         self._policy.draft = draft = DraftModel(StepCosts(DRAFT_ROWS), limits.context)
-        self._dispatcher = Dispatcher(first_stage, self.scheduler.in_flight, draft.costs)
-        self._busy_since = math.inf
+        self._dispatcher = Dispatcher(first_stage, self.scheduler.in_flight, draft.costs, is_step)
+        self._busy_since, self._steps_from = math.inf, 0.0
 
     def pause(self) -> None:
         self._policy.draft = self._dispatcher = None
@@ -63,17 +64,18 @@ class DraftEngine:
         pool, status.running = self.scheduler.kv.pool, len(self.scheduler.running)
         status.kv_blocks, status.free_kv_blocks = pool.size, pool.free
 
-    def step(self, decoding: Sequence[Request], now: float) -> float:
+    def step(self, running: Sequence[Request], now: float) -> float:
         """Starts the steps that are worth it. Returns until when the next batch waits for them."""
         policy, scheduler, dispatcher = self._policy, self.scheduler, self._dispatcher
         if not (dispatcher and (draft := policy.draft)):
             return 0
         scheduler.synchronize()
         patience = _PATIENCE * (policy.draft_seconds + draft.costs.transit) + LEAST_WAIT_SECONDS
-        if now > self._busy_since + patience or now < self._steps_from:
+        draft.is_answering = self._steps_from <= now <= self._busy_since + patience
+        if not draft.is_answering:
             return 0  # Cancelling and sending again would only lengthen its queue.
         self._apply_results(dispatcher)
-        requests = policy.model_users(decoding)
+        requests = policy.model_users(running)
         awaited = policy.awaited(requests)
         wanted = list(dict.fromkeys(awaited + policy.drafted_ahead(requests)))
         twice = set(policy.drafted_ahead(requests, 1) if not draft.shares_device else ())
@@ -89,13 +91,14 @@ class DraftEngine:
         dispatcher, draft = self._dispatcher, self._policy.draft
         if not (dispatcher and draft and (scheduled := dispatcher.receive(batch, result, now))):
             return
-        if result.error is not None:
-            log.warning(
-                "Going on without the draft model for %g s: %s", _RETRY_SECONDS, result.error
-            )
+        if error := _fault_of(result, scheduled):
+            log.warning("Going on without the draft model for %g s: %s", _RETRY_SECONDS, error)
             self._steps_from = now + _RETRY_SECONDS
-        elif draft.shares_device and scheduled.rows > STEP_TOKENS * len(scheduled.chunks):
-            self._prefills_from = now + sum(result.seconds) * (1 / _PREFILL_SHARE - 1)
+        elif is_step(scheduled):
+            draft.missed_steps = 0
+        elif draft.shares_device:
+            seconds = min(sum(result.seconds), now - self._busy_since)
+            self._prefills_from = now + seconds * (1 / _PREFILL_SHARE - 1)
         self.scheduler.synchronize()
         guessed = self._apply_results(dispatcher)
         self._busy_since = now if self.scheduler.in_flight else math.inf
@@ -108,3 +111,7 @@ class DraftEngine:
                 self._policy.add(request, token, source)
                 guessed.append(request)
         return guessed
+
+
+def _fault_of(result: StepResult, batch: ScheduledBatch) -> str:
+    return checked(result, batch).error or (NOT_FINITE_ERROR if NOT_FINITE in result.tokens else "")

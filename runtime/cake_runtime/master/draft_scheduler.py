@@ -22,6 +22,11 @@ PREFILL_TOKENS = 256
 _MAX_IN_FLIGHT = 2
 
 
+def is_step(batch: ScheduledBatch) -> bool:
+    """Whether a batch has no prefill."""
+    return batch.rows <= STEP_TOKENS * batch.samples
+
+
 @dataclass(slots=True)
 class _Copy:
     request: Request

@@ -60,7 +60,7 @@ class Engine:
         self._dispatcher: Dispatcher | None = None
         """None while there is no route."""
         self._uploads = Activity()
-        self._arriving = 0
+        self._arriving = self._sent_batches = 0
         self._draft: DraftEngine | None = None
         self._refill: asyncio.TimerHandle | None = None
         self._deadline: asyncio.TimerHandle | None = None
@@ -147,7 +147,9 @@ class Engine:
         self.first_ready_at = self.first_ready_at or time.monotonic()
         self.scheduler.reset(blocks, depth, limits)
         costs = self.scheduler.speculation.costs
-        self._dispatcher = Dispatcher(first_stage, self.scheduler.in_flight, costs)
+        self._dispatcher = Dispatcher(
+            first_stage, self.scheduler.in_flight, costs, first_id=self._sent_batches
+        )
         if limits and limits.context < sys.maxsize:
             self.context = limits.context
         self._fit_to_context([request for request in self._wakeups if not request.finish])
@@ -223,7 +225,7 @@ class Engine:
         if self._refill:
             self._refill.cancel()
         now, scheduler = _now(), self.scheduler
-        awaited_until = self._draft.step(scheduler.decoding, now) if self._draft else 0
+        awaited_until = self._draft.step(scheduler.running, now) if self._draft else 0
         if self._waits_for_masks() or not (dispatcher := self._dispatcher):
             return
         if awaited_until > now:
@@ -243,6 +245,7 @@ class Engine:
         for chunk, observer in self._observed(batch):
             observer.sending(chunk)
         dispatcher.send(batch, now)
+        self._sent_batches += 1
 
     def _refill_in(self, seconds: float) -> None:
         self._refill = asyncio.get_running_loop().call_later(seconds, self._fill_pipeline)
@@ -287,7 +290,10 @@ class Engine:
 
 
 def _now() -> float:
-    return asyncio.get_running_loop().time()
+    try:
+        return asyncio.get_running_loop().time()
+    except RuntimeError:  # In release 0.1.0, only `generate` needed an event loop.
+        return time.monotonic()
 
 
 def _awaits_masks(request: Request) -> bool:

@@ -53,7 +53,7 @@ class KvCacheManager:
         return self.window.extend(table, tokens, spare) if self.window and table else tokens
 
     def extend(self, request: Request, tokens: int) -> bool:
-        if self.extend_window(request, tokens) < tokens:
+        if self.window and self.extend_window(request, tokens) < tokens:
             return False
         if (missing := blocks_for(tokens) - len(request.block_table)) <= 0:
             return True

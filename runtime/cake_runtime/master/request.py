@@ -61,6 +61,11 @@ class Request:
         return len(self.tokens) - self.sent
 
     @property
+    def is_prefilled(self) -> bool:
+        """Whether the stages have computed all but its last token."""
+        return self.computed + 1 >= len(self.tokens)
+
+    @property
     def has_grammar(self) -> bool:
         return self.logits_state is not None and self.logits_state.has_grammar
 
@@ -138,7 +143,9 @@ class ScheduledBatch:
     def resolve_placeholders(self, earlier: "ScheduledBatch", sampled: Sequence[int]) -> None:
         """Resolves this batch's placeholders, as the worker has done."""
         resolve_placeholders(self.chunks, earlier.chunks, sampled)
-        self.rows = sum(len(chunk.tokens) for chunk in self.chunks)
-        self.samples = sum(chunk.samples for chunk in self.chunks)
-        for index, request in self.live():
-            request.sent = self.chunks[index].end
+        rows = samples = 0
+        for chunk, (request, allocation) in zip(self.chunks, self.owners, strict=True):
+            rows, samples = rows + len(chunk.tokens), samples + chunk.samples
+            if request.allocation == allocation:
+                request.sent = chunk.end
+        self.rows, self.samples = rows, samples

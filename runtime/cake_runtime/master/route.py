@@ -257,6 +257,8 @@ class Route:
         status = member.status
         match message:
             case Sampled(self._epoch, batch, tokens, scores, stamp, prompt_scores, seconds):
+                # An older worker adds no time, and drops those of the stages before it.
+                seconds = seconds if len(seconds) == len(self._entries) else []
                 result = StepResult(tokens, scores or {}, None, prompt_scores or {}, seconds)
                 self._engine.handle_result(batch, result, stamp)
             case BatchFailed(self._epoch, batch, error):

@@ -73,13 +73,13 @@ class Scheduler:
     def pool(self) -> BlockPool:
         return self._kv.pool
 
+    @pool.setter
+    def pool(self, pool: BlockPool) -> None:
+        self._kv.pool = pool
+
     @property
     def window(self) -> SlidingWindowManager | None:
         return self._kv.window
-
-    @property
-    def decoding(self) -> list[Request]:
-        return [request for request in self.running if request.unsent <= 1]
 
     def reset(self, blocks: int = 0, depth: int = 0, limits: BatchLimits | None = None) -> None:
         """Starts over with an empty KV cache, on a route that runs `depth` batches at once.
@@ -119,7 +119,7 @@ class Scheduler:
         ahead, busy = self._may_run_ahead(), self._busy
         # Extra batches in flight hide the links' latency. That pays off in prefill, which can fill
         # any number of batches. Decoding requests would only be spread thinner, and wait longer.
-        if not ahead and busy >= self._depth and (busy >= 2 * self._depth or self.decoding):
+        if not ahead and busy >= self._depth and (busy >= 2 * self._depth or self._decoding()):
             return None
         if self._lacks_room and (extras := _firsts_and_extras(self.running)[1]):
             self._preempt(extras[-1])
@@ -183,13 +183,16 @@ class Scheduler:
                 self._kv.record_computed(request, chunk.end)
         if self._limits.async_scheduling and self.in_flight:
             self.in_flight[0].resolve_placeholders(batch, tokens)
-        self.speculation.observe_load(len(self.decoding))
+        self.speculation.observe_load(len(self._decoding()))
         if accepted and batch.is_decoding:
             self.speculation.observe_step(batch, accepted)
         for request in changed if self.speculation.spare_rows else ():
             if request.block_table:
                 self.speculation.extend(request)
         return changed
+
+    def _decoding(self) -> list[Request]:
+        return [request for request in self.running if request.unsent <= 1]
 
     @property
     def _busy(self) -> int:
@@ -229,10 +232,9 @@ class Scheduler:
             return False
         # A grammar's mask depends on the last token. If the other requests ran ahead, a request
         # with a grammar would get only every other step.
-        decoding = self.decoding
-        if any(request.has_grammar for request in decoding):
+        if any(r.logits_state and r.has_grammar and r.unsent <= 1 for r in self.running):
             return False
-        return not self.speculation.model_users(decoding)  # A draft model needs that token too.
+        return not self.speculation.model_users(self.running)  # A draft model needs that token too.
 
     def _add_decodes(self, batch: ScheduledBatch, previous: ScheduledBatch) -> None:
         pending = {
@@ -247,7 +249,7 @@ class Scheduler:
         share = min(math.ceil(len(decoding) / self._depth), MAX_BATCH_SAMPLES)
         ready = [r for r in decoding if (r.unsent == 1 or r in pending) and not r.awaits_mask]
         del ready[share:]
-        rows = len(ready) + self.speculation.spare_rows
+        spare_rows = self.speculation.spare_rows
         for number, request in enumerate(ready):
             follows = pending.get(request)
             # A step that is scheduled ahead may not be needed, and a chunk in flight may free a
@@ -258,9 +260,11 @@ class Scheduler:
                 if has_room or follows is not None or request.computed < request.sent:
                     break
                 self._preempt(by_priority.pop())
-            if has_room:
-                even_share = math.ceil((rows - batch.rows) / (len(ready) - number))
-                self._add_decode(batch, request, even_share - 1, follows)
+            if has_room and request.guesses.tokens:
+                left = spare_rows - (batch.rows - len(batch.chunks))
+                self._add_decode(batch, request, math.ceil(left / (len(ready) - number)), follows)
+            elif has_room:
+                batch.add(request, request.tokens[-1:], 1, follows)
 
     def _add_prefills(self, batch: ScheduledBatch, admitting: bool) -> None:
         """Batches alternate between the oldest prompts and any much shorter ones behind them.
@@ -393,7 +397,7 @@ class Scheduler:
         scores: Iterator[TokenLogprobs | None] | None,
     ) -> None:
         finish: FinishReason | None = None
-        was_guessed, outcomes = False, self.speculation.outcomes
+        was_guessed, guesses = False, request.guesses
         for token in chunk.accepted(sampled):
             if token == NOT_FINITE:
                 self.end(request, "error", NOT_FINITE_ERROR)
@@ -405,10 +409,10 @@ class Scheduler:
             ):
                 self.end(request, "error", fault)
                 return
-            was_sent = request.unsent < 0 < len(request.guesses)
-            was_guessed = request.guesses.verify(token)
+            was_sent = guesses.tokens and request.unsent < 0
+            was_guessed = guesses.verify(token)
             if was_sent:
-                outcomes["accepted" if was_guessed else "rejected"] += 1
+                self.speculation.outcomes["accepted" if was_guessed else "rejected"] += 1
             request.tokens.append(token)
             if token in request.end_tokens:
                 finish = "stop"

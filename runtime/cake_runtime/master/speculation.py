@@ -22,6 +22,9 @@ _SHARED_PERIODS = 1.5
 """Beside a stage, guesses for a later batch are not free, so the present one waits for more."""
 _DRAFT_SHARE = 0.12
 """Until a draft model's step has been timed, it counts as this share of the served model's."""
+_STALE_STEPS = 200
+"""A draft model's cost is forgotten after this many steps without it. So one that was too slow for
+a while is tried again."""
 
 
 @dataclass
@@ -32,6 +35,10 @@ class DraftModel:
     context: int
     shares_device: bool = True
     """Whether its steps slow a stage down."""
+    is_answering: bool = True
+    """While it is late or has failed, requests run as if there were none."""
+    missed_steps: int = 0
+    """How many steps the served model has taken since the draft model's last."""
 
 
 class SpeculationPolicy:
@@ -55,6 +62,10 @@ class SpeculationPolicy:
         """Takes a decoding batch that was still wanted, and how many tokens it gave."""
         self._rows.add(batch.rows)
         self._tokens.add(tokens)
+        if draft := self.draft:
+            draft.missed_steps += 1
+            if draft.missed_steps == _STALE_STEPS:
+                draft.costs.reset()
 
     @property
     def spare_rows(self) -> int:
@@ -68,7 +79,7 @@ class SpeculationPolicy:
     def pipelines(self) -> bool:
         """Whether some stages are idle, and should verify further guesses."""
         can = self._pipelined and self._limits.cancels and self.costs.is_measured
-        return can and self._streams < self._depth
+        return can and max(self._streams, 1) < self._depth
 
     def extend(self, request: Request) -> None:
         """Adds the n-gram guesses that beat the draft model's, and shows the grammar the chain."""
@@ -110,7 +121,9 @@ class SpeculationPolicy:
         If an earlier guess is wrong, that batch may delay the correction, or another stream.
         """
         guesses, index, state = request.guesses, -request.unsent, request.logits_state
-        if not 0 <= index < len(guesses) or (state and state.masked(guesses.tokens) <= index):
+        if not (request.is_prefilled and 0 <= index < len(guesses)):
+            return False
+        if state and state.masked(guesses.tokens) <= index:
             return False
         return guesses.chances()[index] >= max(overlap, _BATCH_CHANCE * self._streams / self._depth)
 
@@ -120,7 +133,9 @@ class SpeculationPolicy:
     def _uses_model(self, request: Request) -> bool:
         """Whether the draft model's first guess would pay for this request."""
         draft = self.draft
-        if not (draft and self.costs.is_measured and self.spare_rows):
+        if not (draft and draft.is_answering and self.costs.is_measured and self.spare_rows):
+            return False
+        if not request.is_prefilled:  # It would delay the first token.
             return False
         if len(request.tokens) + MAX_GUESSES >= draft.context or not self._takes_drafts(request):
             return False

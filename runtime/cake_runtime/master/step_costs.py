@@ -9,6 +9,7 @@ _OUTLIER = 3
 _PRIOR_VARIANCE = 0.5
 """While the batches' rows vary less than this, the cost of a row stays near its prior."""
 _TRANSIT_DRIFT = 1.05
+_LEAST_SECONDS = 1e-6
 
 
 class Mean:
@@ -25,14 +26,17 @@ class StepCosts:
 
     def __init__(self, free_rows: float, depth: int = 1) -> None:
         """`free_rows` is how many further rows are expected to double the time of one."""
+        self._free_rows, self._depth = free_rows, depth
+        self.reset()
+
+    def reset(self) -> None:
         self.is_measured = False
         self.transit = 0.0
         """A batch's time on the links."""
-        self.row = 1 / free_rows
-        self._free_rows, self._depth = free_rows, depth
+        self.row = 1 / self._free_rows
         self._rows, self._squares = Mean(1), Mean(1)
         self._seconds, self._products = Mean(1), Mean(1)
-        self._slowest = Mean(1 / depth)
+        self._slowest = Mean(1 / self._depth)
 
     def compute(self, rows: int) -> float:
         """The time of all stages together."""
@@ -46,9 +50,10 @@ class StepCosts:
         return self.compute(rows) * self._slowest.value
 
     def add(self, rows: int, stages: Sequence[float], latency: float) -> None:
-        if not (seconds := sum(stages) or latency) > 0:
-            return
-        self._slowest.add(max(max(stages, default=0) / seconds, 1 / self._depth))
+        """`stages` are the peers' own figures, so the master's `latency` bounds them."""
+        reported = sum(stages)
+        seconds = max(min(reported or latency, latency), _LEAST_SECONDS)
+        self._slowest.add(max(max(stages) / reported if reported else 0, 1 / self._depth))
         # A batch that has waited in a queue says little about the links, so the least counts.
         transit = max(latency - seconds, 0)
         if self.is_measured:

@@ -172,6 +172,7 @@ class StageExecutor:
     def _skip_batch(self, batch: Forward) -> None:
         """Runs on the compute thread, only to keep its place among the batches."""
         self._queue_space.release()
+        self._guess_checker.forget(batch.delta.forgotten if batch.delta else ())
         self._in_order(self._pass_delta_on, batch)
 
     def _compute_batch(

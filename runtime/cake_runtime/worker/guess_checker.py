@@ -3,7 +3,7 @@
 Such a batch arrives just as the one before it is sampled, and so before the master can cancel it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cake_runtime.batch import Chunk
 from cake_runtime.link.messages import MAX_REMEMBERED
@@ -19,6 +19,11 @@ class GuessChecker:
     def refutes(self, chunk: Chunk) -> bool:
         first = chunk.start, chunk.tokens[0]
         return chunk.speculative and self._latest.get(chunk.request, first) != first
+
+    def forget(self, requests: Iterable[int]) -> None:
+        """A forgotten request may go on without its number, and so without being recorded."""
+        for request in requests:
+            self._latest.pop(request, None)
 
     def record(self, chunks: Sequence[Chunk], sampled: Sequence[int]) -> None:
         if len(self._latest) > MAX_REMEMBERED:

@@ -76,7 +76,7 @@ class Stages:
     def __init__(self, engine, model, devices, step, row=0.0, link=0.0):
         self.stages, self.sent, self.dropped = devices, [], 0
         self.is_frozen = self.is_lost = False
-        self._engine, self._model, self._costs, self._link = engine, model, (step, row), link
+        self.model, self.costs, self._engine, self._link = model, (step, row), engine, link
         self._cancelled, self._previous, self._arrival = set(), PreviousStep(), 0
         self._checker = GuessChecker()
 
@@ -99,7 +99,7 @@ class Stages:
             if self.is_lost or self.is_frozen or frame.batch in self._cancelled or is_refuted:
                 self.dropped += 1
                 return None
-            (step, row), began = self._costs, asyncio.get_running_loop().time()
+            (step, row), began = self.costs, asyncio.get_running_loop().time()
             return step + row * (sum(len(c.tokens) for c in frame.chunks) - 1), lambda: done(began)
 
         def done(began):
@@ -107,7 +107,7 @@ class Stages:
             if stage + 1 < len(self.stages):
                 return self._later(self._arrive, frame, stage + 1)
             self._previous.begin(frame)
-            result = replace(self._model(frame.chunks), seconds=frame.seconds)
+            result = replace(self.model(frame.chunks), seconds=frame.seconds)
             self._previous.end(result.tokens)
             self._checker.record(frame.chunks, result.tokens)
             return self._later(self._return, frame.batch, result)

@@ -153,7 +153,7 @@ async def test_one_master_at_a_time_and_the_next_takes_over(rig, tmp_path, quick
         assert await second.text("a", 5) == expected_text("a", 5)
 
 
-async def test_requests_leave_nothing_behind(rig):
+async def test_requests_leave_nothing_behind(rig, monkeypatch):
     async def memory_after(requests):
         for wave in range(requests // 50):
             bodies = [
@@ -164,9 +164,11 @@ async def test_requests_leave_nothing_behind(rig):
             asked = (rig.http.post("/v1/chat/completions", json=body) for body in bodies)
             for response in await asyncio.gather(*asked):
                 assert b"finish_reason" in await response.read()
+        await until(lambda: not any(map(len, rig._servers[0]._executor._decoders.values())))
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
+    monkeypatch.setattr("cake_runtime.master.first_stage.FORGET_SECONDS", 0.02)
     await rig.serve({"a": "0-11"}, load=workload(SHAPE, context=256))
     tracemalloc.start()
     rig.callback(tracemalloc.stop)

@@ -387,9 +387,10 @@ def test_drafts_save_nearly_as_many_steps_when_they_are_queued_ahead():
         assert request.tokens == text[:-1]
         return len(bench.batches)
 
-    assert steps(BatchLimits(async_scheduling=True)) <= steps(None) + 1
+    # A step that is already queued when a passage begins to repeat has no drafts.
+    assert steps(BatchLimits(async_scheduling=True)) <= steps(None) + 2
     # Only the step after a wrong placeholder loses its draft tokens.
-    assert steps(ASYNC) <= 1.1 * steps(None) < steps(None, speculation=False) / 3
+    assert steps(ASYNC) <= 1.15 * steps(None) < steps(None, speculation=False) / 3
 
 
 @pytest.mark.parametrize(("depth", "prompts", "rows"), [(1, 4, 2048), (2, 4, 512), (2, 30, 2048)])

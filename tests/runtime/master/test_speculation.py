@@ -2,11 +2,13 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cake_runtime.batch import NOT_FINITE, StepResult
 from cake_runtime.master.step_costs import StepCosts
 from cake_runtime.worker.guess_checker import GuessChecker
 from tests.runtime.fakes import expected_reply
@@ -147,6 +149,72 @@ def test_a_frozen_draft_model_delays_one_step_and_is_sent_nothing_more():
 
     seconds, sent = simulate(play())
     assert sent <= 2 and seconds < run(prompt=5, count=100, **CPU)[0] + 0.25
+
+
+def with_draft(change, draft=CPU_DRAFT, count=100, **options):
+    """Like `run`, for one stream, on a cluster that `change` has spoilt."""
+
+    async def play():
+        cluster = Cluster(**CPU | options)
+        cluster.load_draft(**draft)
+        change(cluster)
+        async with asyncio.timeout(1000):
+            return await cluster.reply([0] * 20, count), cluster
+
+    return simulate(play())
+
+
+@pytest.mark.parametrize(
+    "result", [StepResult(error="no memory"), StepResult([]), StepResult([NOT_FINITE])]
+)
+def test_a_failing_draft_model_is_left_alone_and_the_stream_runs_as_without_it(result):
+    def spoil(cluster):
+        cluster.draft.model = lambda chunks: result
+
+    seconds, cluster = with_draft(spoil, link=0.005, speculation=True)
+    assert len(cluster.draft.sent) < 6
+    assert seconds < 1.06 * run(count=100, **CPU | {"link": 0.005, "speculation": True})[0]
+
+
+def test_a_draft_model_that_is_slower_than_the_model_is_given_up():
+    seconds, cluster = with_draft(lambda _: None, CPU_DRAFT | {"step": 0.3}, count=400)
+    assert len(cluster.draft.sent) < 12 and seconds < 1.05 * run(count=400, **CPU)[0]
+
+
+def test_a_draft_model_that_was_slow_for_a_while_is_used_again():
+    def spoil(cluster):
+        usual, cluster.draft.costs = cluster.draft.costs, (1.0, 0.0)
+        asyncio.get_running_loop().call_later(10, setattr, cluster.draft, "costs", usual)
+
+    assert 1.25 * with_draft(spoil, count=900)[0] < run(count=900, **CPU)[0]
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("seconds", [0.0, 5e-324, 1e6])
+def test_absurd_times_from_the_stages_stall_no_stream(stages, seconds):
+    def spoil(cluster):
+        for engine in cluster.engine, cluster.draft_engine:
+            engine.handle_result = lambda batch, result, real=engine.handle_result: real(
+                batch, replace(result, seconds=[seconds])
+            )
+        asyncio.get_running_loop().call_later(3, setattr, cluster.draft, "is_frozen", True)
+
+    assert with_draft(spoil, stages=stages)[0] < 1.2 * run(count=100, stages=stages, **CPU)[0]
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_draft_model_does_not_delay_a_first_token(stages):
+    async def play(has_draft):
+        cluster = Cluster(stages, **CPU)
+        if has_draft:
+            cluster.load_draft(**CPU_DRAFT | {"beside": stages - 1})
+        await cluster.reply([1], 20)
+        await asyncio.sleep(5)
+        began = asyncio.get_running_loop().time()
+        later = await cluster.reply([2] * 60, 20)
+        return asyncio.get_running_loop().time() - later - began
+
+    assert simulate(play(True)) == pytest.approx(simulate(play(False)))
 
 
 def test_a_short_reply_does_not_pay_for_the_draft_model_to_read_a_long_prompt():

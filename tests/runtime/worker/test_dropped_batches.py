@@ -113,6 +113,17 @@ async def test_a_bad_value_fails_every_batch_that_still_has_it_and_no_other(mast
     await master.expect_a_right_step(4, 50)
 
 
+async def test_a_forgotten_request_is_not_judged_by_its_old_samples(master):
+    """Its chunks in between had no number, as when the stages remember too many requests."""
+    await master.expect_a_right_step(0, 20)
+    encoder = master.stage._encoder
+    delta = encoder.forget_idle() or encoder.forget_idle()
+    master.stage.link.send(Forward(master.stage.epoch, -1, 0, [], delta=delta, dropped=True))
+    master.stage.send_batch(1, [Chunk(TOKENS[:30], 0, [0, 1], 1)])
+    master.stage.send_batch(2, [Chunk(TOKENS[30:31], 30, [0, 1], 1, request=1, speculative=True)])
+    assert (await master.result(2)).tokens == [next_token(TOKENS[:31])]
+
+
 async def test_a_cancel_of_another_epoch_is_ignored(master):
     for link in master.stage.stages:
         link.send(Cancel((0, 0), [0]))

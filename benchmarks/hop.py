@@ -145,7 +145,7 @@ class _Request:
         length = len(self._tokens)
         blocks, steering = self._blocks[: blocks_for(length)], self._state and self._state.params()
         if steering and as_lists:  # As before deltas, or the baseline would pay for converting.
-            steering = replace(steering, seen=list(steering.seen))
+            steering = replace(steering, seen=list(steering.seen), bias=dict(steering.bias))
         chunk = Chunk(self._tokens[-1:], length - 1, blocks, 1, self._sampling, steering=steering)
         chunk.request = self._number
         return chunk

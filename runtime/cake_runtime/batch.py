@@ -4,12 +4,13 @@ A chunk has everything that its step needs. On a link, `link/deltas.py` leaves o
 changed.
 """
 
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal
 
 from cake_planner.batching import blocks_for
+from cake_runtime.bias import Bias
 
 NOT_FINITE = -1
 """Takes the place of a token when its logits hold NaN or infinity."""
@@ -35,7 +36,7 @@ class LogitsParams:
     repetition_penalty: float = 1.0
     seen: MutableSequence[int] = field(default_factory=list)
     """The tokens that the repetition penalty applies to, besides the chunk's draft tokens."""
-    bias: dict[int, float] = field(default_factory=dict)
+    bias: MutableMapping[int, float] = field(default_factory=dict)
     mask: bytes = b""
     """The grammar's bitmask, lowest bit first, where 1 allows a token. Empty allows every token."""
     top_logprobs: int | None = None
@@ -72,13 +73,13 @@ class LogitsParams:
         """The mask of the chunk's sampled row that follows `row` draft tokens."""
         return self.draft_masks[row - 1] if row and self.draft_masks else self.mask
 
-    def row_biases(self, drafts: Iterable[int]) -> Iterator[dict[int, float]]:
+    def row_biases(self, drafts: Iterable[int]) -> Iterator[Mapping[int, float]]:
         """Yields the bias of each sampled row, with the drafts before it counted."""
         params = self
         yield params.bias
         for draft in drafts:
             if self.counts:
-                params = replace(params, bias=dict(params.bias), undrawn=list(params.undrawn))
+                params = replace(params, bias=Bias(params.bias), undrawn=list(params.undrawn))
                 params.count(draft)
             yield params.bias
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from cake_runtime.batch import Chunk, LogitsParams, PromptScoring, SamplingParams, TraceContext
+from cake_runtime.bias import Bias
 from cake_runtime.link.messages import MAX_REMEMBERED, Delta, encode
 
 _Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
@@ -73,10 +74,8 @@ class _Sent:
     window_first: int = 0
     settings: tuple[Any, ...] = (None,)
     seen: MutableSequence[int] = field(default_factory=list)
-    bias: dict[int, float] = field(default_factory=dict)
+    bias: Bias | None = None
     mask: bytes = b""
-    chunk: Chunk | None = None
-    """The last one with a bias. Its placeholder has been resolved by the time of the next."""
     is_recent: bool = True
 
 
@@ -103,7 +102,7 @@ class DeltaEncoder:
                 else:
                     request = 0
             common.append(_chunk_delta(request, sent, chunk))
-            steering = _steering_delta(sent, chunk, chunk.steering) if chunk.steering else None
+            steering = _steering_delta(sent, chunk.steering) if chunk.steering else None
             sampler.append(SamplerDelta(_new_settings(sent, chunk), steering, chunk.scoring))
             sent.is_recent = True
         return Delta(number, encode(common), encode(sampler))
@@ -160,7 +159,7 @@ def _new_settings(sent: _Sent, chunk: Chunk) -> Settings | None:
     return Settings(chunk.sampling, bare)
 
 
-def _steering_delta(sent: _Sent, chunk: Chunk, params: LogitsParams) -> SteeringDelta:
+def _steering_delta(sent: _Sent, params: LogitsParams) -> SteeringDelta:
     masks: list[bytes | None] = []
     for mask in (params.mask, *params.draft_masks):
         masks.append(None if mask == sent.mask else mask)
@@ -168,10 +167,8 @@ def _steering_delta(sent: _Sent, chunk: Chunk, params: LogitsParams) -> Steering
     bias: dict[int, float] = {}
     unbiased: list[int] = []
     if params.bias or sent.bias:
-        # Counted penalties change at the tokens just sampled, which are inputs of these two chunks.
-        likely = chunk.tokens + (sent.chunk.tokens if sent.chunk else [])
-        bias, unbiased = _update(sent.bias, params.bias, likely)
-        sent.chunk = chunk
+        earlier, sent.bias = sent.bias or Bias({}), Bias(params.bias)
+        bias, unbiased = sent.bias.since(earlier)
     if not sent.seen:  # A list never equals an array, so this takes on the chunks' type.
         sent.seen = params.seen[:0]
     return SteeringDelta(_splice(sent.seen, params.seen), bias, unbiased, masks)
@@ -193,19 +190,3 @@ def _splice(old: MutableSequence[int], new: MutableSequence[int]) -> Splice:
         if old == new:
             break
     return kept, added
-
-
-def _update(
-    old: dict[int, float], new: dict[int, float], likely: Iterable[int]
-) -> tuple[dict[int, float], list[int]]:
-    """Makes `old` equal to `new`, and returns the changed entries and the removed keys."""
-    changed = {key: new[key] for key in likely if key in new and new[key] != old.get(key)}
-    old |= changed
-    if old == new:
-        return changed, []
-    changed |= {key: value for key, value in new.items() if value != old.get(key)}
-    old |= changed
-    removed = list(old.keys() - new.keys()) if len(old) > len(new) else []
-    for key in removed:
-        del old[key]
-    return changed, removed

@@ -13,6 +13,7 @@ from cake_planner.model.checkpoint import TensorInfo
 from cake_planner.model.memory import DTYPE_BYTES, Workload
 from cake_planner.model.shape import ModelShape
 from cake_runtime.batch import NOT_FINITE, Chunk, PromptScores, StepResult, TokenLogprobs
+from cake_runtime.bias import Bias
 
 Epoch = tuple[int, int]
 """Identifies a route: a random id of the master's process, and a count of its routes.
@@ -322,7 +323,12 @@ Message = (
     | Ack
 )
 
-encode = msgspec.msgpack.Encoder(enc_hook=array.tolist).encode
+
+def _as_builtin(value: "Bias | array[int]") -> object:
+    return value.as_dict() if isinstance(value, Bias) else array.tolist(value)
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_as_builtin).encode
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

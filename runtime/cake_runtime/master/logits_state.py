@@ -17,6 +17,7 @@ from cake_runtime.batch import (
     allows,
     may_bar,
 )
+from cake_runtime.bias import Bias
 
 _ALTERNATIVE = struct.Struct("<Id")
 SCORE_BYTES = 256
@@ -118,7 +119,7 @@ class LogitsState:
         self._grammar, self._charge = grammar, charge
         self._ahead = grammar if isinstance(grammar, LookAheadGrammar) else None
         self._counted = LogitsParams(
-            bias=dict(logits_settings.bias),
+            bias=Bias(logits_settings.bias),
             frequency_penalty=logits_settings.frequency_penalty,
             presence_penalty=logits_settings.presence_penalty,
             undrawn=list(logits_settings.bias) if logits_settings.presence_penalty else [],
@@ -200,7 +201,7 @@ class LogitsState:
         params = LogitsParams(
             repetition_penalty=self._settings.repetition_penalty,
             seen=self._seen + array("i", pending) if self._seen else [],
-            bias=dict(self._counted.bias),
+            bias=Bias(self._counted.bias) if self._counted.bias else {},
             mask=masks[0],
             top_logprobs=self._settings.top_logprobs,
             window=self._settings.window,

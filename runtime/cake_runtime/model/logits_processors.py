@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cake_runtime.batch import NOT_FINITE, Chunk, LogitsParams, PromptScores, TokenLogprobs, may_bar
+from cake_runtime.bias import Bias
 from cake_runtime.model.pinned import AsyncDownload, upload
 
 BAND_ROWS = 32
@@ -26,7 +27,7 @@ def process_logits(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         for row, logits_params, drafts in rows
         if logits_params.seen
     ]
-    biased = [(row, bias) for row, bias in _row_biases(chunks, logits.shape[1]) if bias]
+    biased = [(row, *bias.as_arrays()) for row, bias in _row_biases(chunks, logits.shape[1])]
     masks = {row: params.row_mask(len(drafts)) for row, params, drafts in rows if params.mask}
     penalties = array("f", [1]) * len(logits)
     for row, _, logits_params in seen:
@@ -35,8 +36,8 @@ def process_logits(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         logits.device,
         *_coordinates((row, tokens) for row, tokens, _ in seen),
         penalties,
-        *_coordinates((row, list(bias)) for row, bias in biased),
-        array("f", [value for _, bias in biased for value in bias.values()]),
+        *_coordinates((row, tokens) for row, tokens, _ in biased),
+        array("f", b"".join(values for _, _, values in biased)),
         array("q", masks),
         array("B", b"".join(masks.values())),
     )
@@ -142,16 +143,18 @@ def _rows_with_params(chunks: Sequence[Chunk]) -> Iterator[tuple[int, LogitsPara
         first += chunk.samples
 
 
-def _row_biases(chunks: Sequence[Chunk], vocabulary: int) -> Iterator[tuple[int, dict[int, float]]]:
-    """Yields each row's bias. At a position below `min_length`, it bars the end tokens."""
+def _row_biases(chunks: Sequence[Chunk], vocabulary: int) -> Iterator[tuple[int, Bias]]:
+    """Yields each row that has a bias. Below `min_length`, the bias bars the end tokens."""
     first = 0
     for chunk in chunks:
         if (params := chunk.steering) and chunk.samples:
             ban = {token: -torch.inf for token in params.end_tokens if token < vocabulary}
             for index, bias in enumerate(params.row_biases(chunk.drafts)):
                 is_early = ban and chunk.end - chunk.samples + 1 + index < params.min_length
-                is_barred = is_early and may_bar(params.row_mask(index), ban)
-                yield first + index, bias | ban if is_barred else bias
+                if is_early and may_bar(params.row_mask(index), ban):
+                    yield first + index, Bias(bias) | ban
+                elif bias:
+                    yield first + index, Bias(bias)
         first += chunk.samples
 
 

@@ -13,6 +13,7 @@ import msgspec
 
 from cake_planner.model.shape import ModelShape
 from cake_runtime.batch import Chunk, LogitsParams
+from cake_runtime.bias import Bias
 from cake_runtime.link.deltas import ChunkDelta, SamplerDelta, Settings, Splice, SteeringDelta
 from cake_runtime.link.messages import MAX_REMEMBERED, Assignment, BadFrame, Delta, decode_with
 from cake_runtime.worker.validation import check_bias, check_numbers, check_settings, require
@@ -31,7 +32,7 @@ class _Held:
     window_blocks: "array[int]" = field(default_factory=lambda: array("i"))
     settings: Settings = field(default_factory=Settings)
     seen: "array[int]" = field(default_factory=lambda: array("q"))
-    bias: dict[int, float] = field(default_factory=dict)
+    bias: Bias = field(default_factory=lambda: Bias({}))
     mask: bytes = b""
 
 
@@ -114,8 +115,8 @@ class DeltaDecoder:
     def _steering(self, held: _Held, change: SteeringDelta) -> LogitsParams:
         if not ((settings := held.settings.steering) and change.masks):
             raise BadFrame("a frame was refused: a chunk's penalties are incomplete")
-        for token in change.unbiased:
-            held.bias.pop(token, None)
+        if gone := set(change.unbiased):
+            held.bias = Bias({t: v for t, v in held.bias.as_dict().items() if t not in gone})
         if change.bias:
             self._check(check_bias, change.bias, self._vocabulary)
             held.bias |= change.bias
@@ -129,7 +130,7 @@ class DeltaDecoder:
         return LogitsParams(
             settings.repetition_penalty,
             self._splice(held.seen, change.seen, self._vocabulary),
-            held.bias.copy(),
+            Bias(held.bias) if held.bias else {},
             masks[0],
             settings.top_logprobs,
             settings.window,

@@ -43,7 +43,7 @@ MASK = b"\xff" * 16
 PARAMS = LogitsParams(1.5, [3, 4], {5: 1.0}, MASK, 2, 9, 0.1, 0.2, [5], [2], 20, [bytes(16)])
 FULL = Chunk(
     *([1, 2], 15, [3, 0], 2, SamplingParams(1.0), 1, PARAMS, TraceContext("parent", "steps")),
-    *(0, [7], True, PromptScoring([5], 2), 9),
+    *(0, [7], True, PromptScoring([5], 2), 9, True),
 )
 
 

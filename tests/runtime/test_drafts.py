@@ -99,12 +99,17 @@ async def test_preemption_a_failover_and_a_lost_draft_change_no_text(rig, folder
     await add_draft(rig, folders[1])
     preempted, preempt = [], scheduler._preempt
     monkeypatch.setattr(scheduler, "_preempt", lambda r: preempted.append(r) or preempt(r))
-    replies = asyncio.gather(*(output(rig, options) for options in SETTINGS * 3))
-    await until(lambda: preempted and scheduler.speculation.outcomes["accepted"])
-    for name, folder in ("draft", folders[1]), ("b", folders[0]):
-        assert not replies.done()
-        await rig.stop_worker(name)
-        await rig.start_worker(name, OwnDevice(folder, None, "cpu"))
-    assert await replies == wanted * 3
+
+    async def break_things():
+        await until(lambda: preempted and scheduler.speculation.outcomes["accepted"])
+        for name, folder in ("draft", folders[1]), ("b", folders[0]):
+            await until(lambda: scheduler.waiting and scheduler.running)
+            await rig.stop_worker(name)
+            await rig.start_worker(name, OwnDevice(folder, None, "cpu"))
+
+    faults = asyncio.create_task(break_things())
+    while not faults.done():
+        assert await asyncio.gather(*(output(rig, each) for each in SETTINGS * 3)) == wanted * 3
+    await faults
     assert rig.pipeline.failovers == rig.pipeline.draft.failovers == 1
     await until(lambda: all_blocks_free(rig))

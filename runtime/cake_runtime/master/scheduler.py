@@ -119,7 +119,8 @@ class Scheduler:
         ahead, busy = self._may_run_ahead(), self._busy
         # Extra batches in flight hide the links' latency. That pays off in prefill, which can fill
         # any number of batches. Decoding requests would only be spread thinner, and wait longer.
-        if not ahead and busy >= self._depth and (busy >= 2 * self._depth or self._decoding()):
+        is_full = busy >= self._depth and not ahead
+        if is_full and (busy >= 2 * self._depth or any(r.unsent <= 1 for r in self.running)):
             return None
         if self._lacks_room and (extras := _firsts_and_extras(self.running)[1]):
             self._preempt(extras[-1])
@@ -183,16 +184,13 @@ class Scheduler:
                 self._kv.record_computed(request, chunk.end)
         if self._limits.async_scheduling and self.in_flight:
             self.in_flight[0].resolve_placeholders(batch, tokens)
-        self.speculation.observe_load(len(self._decoding()))
+        self.speculation.observe_load(sum(request.unsent <= 1 for request in self.running))
         if accepted and batch.is_decoding:
             self.speculation.observe_step(batch, accepted)
         for request in changed if self.speculation.spare_rows else ():
             if request.block_table:
                 self.speculation.extend(request)
         return changed
-
-    def _decoding(self) -> list[Request]:
-        return [request for request in self.running if request.unsent <= 1]
 
     @property
     def _busy(self) -> int:

@@ -119,8 +119,8 @@ class Stages:
             self._engine.handle_result(batch_id, result)
 
 
-def served_model(blocks, window=0):
-    history = PagedHistory(blocks, window)
+def served_model(blocks, window=0, short_context=0):
+    history = PagedHistory(blocks, window, short_context)
     return lambda chunks: history.result(chunks, history.run(chunks))
 
 
@@ -146,6 +146,7 @@ def draft_model(blocks, acceptance, window=0):
 class Cluster:
     def __init__(self, stages=1, step=0.02, row=0.0, link=0.0, blocks=500, window=0, **options):
         self.engine = Engine(Scheduler(**{"speculation": False} | options))
+        self._short_context = options.get("short_context", 0)
         self.devices = [Device() for _ in range(stages)]
         self._costs, self._blocks, self._window = (step, row, link), blocks, window
         self.stages = self.draft = self.draft_engine = None
@@ -155,7 +156,8 @@ class Cluster:
         if self.stages:
             self.stages.is_lost = True
             self.engine.pause()
-        model, depth = served_model(self._blocks, self._window), len(self.devices)
+        model = served_model(self._blocks, self._window, self._short_context)
+        depth = len(self.devices)
         self.stages = Stages(self.engine, model, self.devices, *self._costs)
         self.engine.start(self.stages, self._blocks, depth, self._limits(self._blocks, depth))
 

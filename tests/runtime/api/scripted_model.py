@@ -43,7 +43,9 @@ class ScriptedRunner(FakeRunner):
             for end in range(chunk.end - chunk.samples + 1, chunk.end + 1):
                 token = self._script[min(end - self._start, len(self._script) - 1)]
                 row = end - (chunk.end - chunk.samples + 1)
-                if chunk.steering and not allows(chunk.steering.row_mask(row), token):
+                # The mask behind a wrong draft token is for another text.
+                is_kept = chunk.drafts[:row] == tokens[len(tokens) - row :]
+                if is_kept and chunk.steering and not allows(chunk.steering.row_mask(row), token):
                     raise MaskedToken(self.tokenizer.decode(self._script[: end - self._start + 1]))
                 tokens.append(token)
         return StepResult(tokens)

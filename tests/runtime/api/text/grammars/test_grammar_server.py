@@ -150,6 +150,7 @@ async def test_a_grammar_server_that_was_killed_is_started_again(rig, serve):
 
 async def test_requests_with_grammars_share_their_batches(rig, serve, monkeypatch):
     monkeypatch.setattr("cake_runtime.master.engine.MASK_WAIT_SECONDS", 60)
+    monkeypatch.setattr("cake_runtime.master.speculation.SpeculationPolicy.spare_rows", 0)
     runner, _ = await serve()
     sizes, execute = [], runner.execute
 

@@ -112,10 +112,16 @@ class Rig(AsyncExitStack):
         cors_origins=(),
         name="tested",
         address="127.0.0.1:0",
+        draft_bytes=0,
         **engine,
     ):
         serving_config = ServingConfig(
-            shape, load or workload(shape), any_dtype=True, eager=eager, run=run
+            shape,
+            load or workload(shape),
+            any_dtype=True,
+            eager=eager,
+            run=run,
+            draft_bytes=draft_bytes,
         )
         self.engine = Engine(
             Scheduler(state_slots=serving_config.workload.concurrency * shape.recurrent), **engine

@@ -21,8 +21,14 @@ class Draft:
     """Unless the topology names a worker for it, it runs on this machine's first device."""
 
     def __init__(
-        self, model: str, revision: str | None, served: ServingConfig, device: str, key: str | None
+        self,
+        model: str,
+        revision: str | None,
+        served: ServingConfig,
+        device: str | None,
+        key: str | None,
     ) -> None:
+        """Without a `device`, it never runs on this machine."""
         try:
             self._checkpoint = checkpoint = read_model(model, revision)
             checkpoint.require_whole(model)
@@ -34,7 +40,9 @@ class Draft:
         self._local = LocalWorkers([f"--model={model}", f"--revision={checkpoint.revision}"], key)
 
     @cached_property
-    def local_worker(self) -> WorkerEntry:
+    def local_worker(self) -> WorkerEntry | None:
+        if not self._device:
+            return None
         return self._local.entry("draft", local_devices(self._device, 1, 1)[0])
 
     def check_vocabulary(self, model: str, checkpoint: Checkpoint) -> None:

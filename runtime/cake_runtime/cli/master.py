@@ -91,8 +91,8 @@ class MasterProcess:
         with ExitStack() as stack:
             local, draft = stack.enter_context(closing(LocalWorkers(source, key))), None
             if name := self.settings.draft:
-                revision, device = self.settings.draft_revision, self.host.chosen_device
-                draft = Draft(name, revision, serving_config, device, key)
+                device = self.host.chosen_device if self.settings.local_draft else None
+                draft = Draft(name, self.settings.draft_revision, serving_config, device, key)
                 stack.callback(draft.close)
                 serving_config = replace(serving_config, draft_bytes=draft.config.memory_bytes)
             topology = self._topology(serving_config, local)
@@ -119,6 +119,8 @@ class MasterProcess:
         settings, discovers = self.settings, self.host.cluster_key and not self.host.topology
         if settings.draft_revision and not settings.draft:
             raise CakeError("--draft-revision needs --draft; set that too")
+        if settings.draft and not (settings.local_draft or self.host.topology):
+            raise CakeError("--no-local-draft needs a --topology that gives a worker `draft: true`")
         if settings.stages and not self._local_only:
             raise CakeError(
                 "--stages splits the model on this machine alone; leave out either --stages, or "
@@ -134,7 +136,7 @@ class MasterProcess:
 
     def _topology(self, serving_config: ServingConfig, local: LocalWorkers) -> Topology:
         host, settings = self.host, self.settings
-        has_draft = bool(settings.draft)
+        has_draft = bool(settings.draft and settings.local_draft)
 
         def own_stage() -> WorkerEntry:
             return replace(local.entry("master", host.chosen_device), own=True, draft=has_draft)

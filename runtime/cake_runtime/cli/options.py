@@ -291,6 +291,13 @@ class MasterOptions:
     pipelined_speculation: Annotated[
         bool, _serving("Send further draft tokens to idle stages before the last are verified.")
     ] = True
+    local_draft: Annotated[
+        bool,
+        _cluster(
+            "Run the draft model on this machine while the topology gives it no worker.",
+            envvar="CAKE_LOCAL_DRAFT",
+        ),
+    ] = True
 
     def serving_config(
         self, checkpoint: Checkpoint, dtype: str | None, objective: str | None, min_stages: int

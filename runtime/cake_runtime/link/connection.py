@@ -40,6 +40,7 @@ HEARTBEAT_SECONDS = 5.0
 """After this much silence a ping is sent, and its answer is due within half that time."""
 _DIAL_SECONDS = 10.0
 _CLOSE_SECONDS = 0.5
+_PROBES, _PROBING_SECONDS = 3, 0.5
 
 TRAFFIC = {"sent": 0, "received": 0}
 """The total size of the frames on all of this process's links."""
@@ -59,7 +60,7 @@ class Link:
         self.socket = socket
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._transit = TransitTimer()
-        self._ack_due = False
+        self._ack_due, self._acked = False, asyncio.Event()
 
     @property
     def delay_seconds(self) -> float:
@@ -81,11 +82,23 @@ class Link:
         self._outbox.put_nowait(frame)
 
     def _time_frame(self, size: int) -> None:
-        now = time.monotonic()
-        if self._transit.fresh and self._transit.sent(now, 0):
-            self.send(AckRequest(next_frame=False))
-        if self._transit.sent(now, size):
+        if self._transit.fresh:
+            self._probe()
+        if self._transit.sent(time.monotonic(), size):
             self.send(AckRequest(next_frame=True))
+
+    def _probe(self) -> None:
+        self._transit.probed(time.monotonic())
+        self.send(AckRequest(next_frame=False))
+
+    async def measure_delay(self) -> None:
+        """Times a few round trips for `delay_seconds`, unless that is known. It waits briefly."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PROBING_SECONDS):
+                for _ in range(0 if self.delay_seconds else _PROBES):
+                    self._acked.clear()
+                    self._probe()
+                    await self._acked.wait()
 
     async def receive(self) -> Message:
         """A task must always be waiting here, because aiohttp answers pings only while reading."""
@@ -97,6 +110,7 @@ class Link:
                     self.send(Ack())
                 case Ack() if self._transit.awaited:
                     self._transit.confirmed(time.monotonic())
+                    self._acked.set()
                 case Ack():
                     raise BadFrame("a frame was refused: no receipt was asked for")
                 case _:

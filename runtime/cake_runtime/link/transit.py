@@ -35,6 +35,11 @@ class TransitTimer:
         self.awaited.append((now, small))
         return True
 
+    def probed(self, now: float) -> None:
+        """Records a request for an ack that follows no frame."""
+        self._sampled_at = now
+        self.awaited.append((now, True))
+
     def confirmed(self, now: float) -> None:
         sent, small = self.awaited.popleft()
         self._best_round_trip = min(self._best_round_trip, now - sent)

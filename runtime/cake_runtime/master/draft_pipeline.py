@@ -46,12 +46,12 @@ class DraftPipeline:
         config: DraftConfig,
         served: Pipeline,
         engine: Engine,
-        local_worker: Callable[[], WorkerEntry],
+        local_worker: Callable[[], WorkerEntry | None],
         credentials: Credentials | None = None,
         weight_server: WeightServer | None = None,
         prefix_cache: bool = True,
     ) -> None:
-        """`local_worker` starts one on this machine, for a topology that gives the draft none."""
+        """`local_worker` may start one on this machine, if the topology gives the draft none."""
         self._config, self._served, self._local_worker = config, served, local_worker
         self._policy = engine.scheduler.speculation
         sizes = config.serving_config.shape.vocab_size, served.serving_config.shape.vocab_size
@@ -78,7 +78,7 @@ class DraftPipeline:
         served, topology = self._served, self.pipeline.topology
         workers = topology.workers
         if served.route.layout:
-            workers = [self._worker()]
+            workers = self._workers() if served.route.has_draft_room else []
         elif served.status().state == "failed":
             workers = []
         if workers != topology.workers:
@@ -86,13 +86,15 @@ class DraftPipeline:
         if draft := self._policy.draft:
             draft.shares_device = bool(served.route.hosts_sharing_with(self.pipeline.route))
 
-    def _worker(self) -> WorkerEntry:
+    def _workers(self) -> list[WorkerEntry]:
         if host := self._served.topology.draft_host:
             worker = WorkerEntry(host.name + DRAFT_PREFIX, host.host + DRAFT_PREFIX, ())
+        elif local := self._local_worker():
+            worker = local
         else:
-            worker = self._local_worker()
+            return []
         layers = LayerRange(0, self._config.serving_config.shape.layer_count - 1)
-        return replace(worker, layers=(layers,), vram_bytes=self._config.memory_bytes)
+        return [replace(worker, layers=(layers,), vram_bytes=self._config.memory_bytes)]
 
     def _log_change(self, before: str) -> str:
         status = self.pipeline.status()

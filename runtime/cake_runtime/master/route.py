@@ -8,6 +8,7 @@ from dataclasses import replace
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
+from cake_planner.model.tensor_parallel import rank_shape
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.master_status import Bottleneck, WorkerStatus
 from cake_planner.schema.topology import WorkerEntry
@@ -56,6 +57,7 @@ class Route:
         self._weight_server = weight_server
         self.layout: RouteLayout | None = None
         self.was_ready = self.broken = False
+        self.has_draft_room = True
         self._epoch = epoch
         self._serving_config = serving_config
         self._engine = engine
@@ -136,13 +138,23 @@ class Route:
 
     def _lay_out(self, workers: list[list[WorkerEntry]]) -> RouteLayout:
         config = self._serving_config
-        self.layout = layout = lay_out(config, workers, self._links.devices, self._history)
+        delays = {name: member.status.link_seconds for name, member in self._members.items()}
+        given = workers, self._links.devices, self._history, delays
+        try:
+            layout = lay_out(config, *given)
+        except CakeError:
+            if not (config.draft_bytes and self._engine.context):  # No route has served yet.
+                raise
+            layout, self.has_draft_room = lay_out(replace(config, draft_bytes=0), *given), False
+            log.warning("Serving without the draft model, as these workers have no room for it")
+        self.layout = layout
         for name, hops in layout.hops.items():
             check_feature_level(self._members[name].report, config.shape, layout.workload)
             ranges, status = [hop.layers for hop in hops], self._members[name].status
             status.state, status.layers = "loading", ",".join(map(str, ranges))
+            shape = rank_shape(config.shape, self._members[name].report.device.ranks)
             status.used_bytes = memory.stage_bytes(
-                config.shape, layout.workload, ranges, layout.blocks, layout.limits.tokens
+                shape, layout.workload, ranges, layout.blocks, layout.limits.tokens
             )
             status.used_bytes -= sum(layout.offloaded.get(i, 0) for r in ranges for i in r.indices)
         return layout
@@ -177,6 +189,7 @@ class Route:
             device = self._members[name].report.device.id
             there = {host: m for host, m in holders.items() if m.report.device.id == device}
             budget = budget_of(device, {host: m.report.device for host, m in there.items()})
+            budget -= self._serving_config.draft_bytes * any(m.entry.draft for m in there.values())
             has_room = sum(member.status.used_bytes for member in there.values()) <= budget
             return has_room and self._members[name].entry.host not in serving
 

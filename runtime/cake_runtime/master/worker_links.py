@@ -112,6 +112,9 @@ class WorkerLinks:
             workers.append([first, *more])
         for member in self.members.values():
             await asyncio.shield(member.connected)
+        await asyncio.gather(*(member.link.measure_delay() for member in self.members.values()))
+        for member in self.members.values():
+            member.status.link_seconds = member.link.delay_seconds
         return workers
 
     def close(self) -> None:

@@ -12,13 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from cake_planner.errors import CakeError
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.cli import standby
 from cake_runtime.cli.options import CLUSTER_KEY_VARIABLE
 from cake_runtime.imports import long_lived
+from cake_runtime.processes import SuspensionCounter, cause_of_exit
 from cake_runtime.serving import address_of, listen
 from cake_telemetry.settings import grace_seconds
 
@@ -52,7 +51,8 @@ class LocalWorker:
             waiting.activate(self._arguments, self._environment)
         self._process = waiting.process if waiting else self._start()
         self._exit_times: deque[float] = deque(maxlen=_MAX_EXITS)
-        self._suspended_polls = self._routes_at_exit = 0
+        self._suspension = SuspensionCounter(self._process.pid)
+        self._routes_at_exit = 0
         self._restart_seconds = _RESTART_SECONDS
 
     async def restart_if_ended(self, ready_routes: int = 0) -> None:
@@ -63,9 +63,7 @@ class LocalWorker:
         if (code := self._process.poll()) is None:
             self._kill_if_suspended()
             return
-        cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        if code == -signal.SIGALRM:
-            cause = "it had deadlocked"
+        cause = cause_of_exit(code)
         if not ready_routes:
             self._check_can_start(code, cause)
         elif ready_routes > self._routes_at_exit:
@@ -75,9 +73,10 @@ class LocalWorker:
         log.warning("%s exited (%s); restarting it", self.entry.name, cause)
         await asyncio.sleep(self._restart_seconds)
         self.stop()
-        self._process, self._suspended_polls = self._start(), 0
+        self._process = self._start()
+        self._suspension = SuspensionCounter(self._process.pid)
 
-    def _check_can_start(self, code: int, cause: str | None) -> None:
+    def _check_can_start(self, code: int, cause: str) -> None:
         if code == 1:  # The worker printed an error that a restart would repeat.
             raise CakeError(f"{self.entry.name} could not run; its own error is above")
         exit_times = self._exit_times
@@ -90,11 +89,7 @@ class LocalWorker:
             )
 
     def _kill_if_suspended(self) -> None:
-        # Counting polls, not seconds, spares a worker that was suspended together with its master.
-        status = psutil.Process(self._process.pid).status()
-        suspended = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        self._suspended_polls = self._suspended_polls + 1 if suspended else 0
-        if self._suspended_polls == _SUSPENDED_POLLS:
+        if self._suspension.poll() == _SUSPENDED_POLLS:
             log.warning("%s is suspended; replacing it", self.entry.name)
             self._process.kill()
 

@@ -160,8 +160,9 @@ def _open(
     """Opens the first card, while the processes of the others start."""
     from cake_runtime.worker.cards.child import ChildSpec
     from cake_runtime.worker.cards.children import Children
+    from cake_runtime.worker.choose_runner import open_runner
+    from cake_runtime.worker.device import stage_devices
     from cake_runtime.worker.link_server import WorkerServer
-    from cake_runtime.worker.stage_devices import open_runner, stage_devices
 
     with long_lived():  # This imports the model's family.
         stages, is_new = stage_devices(host.chosen_device, host.tensor_parallel), not checkpoint

@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -35,7 +35,6 @@ _STATUS_SECONDS = 0.25
 def main() -> None:
     # A signal to the whole control group must leave this process serving while its worker drains.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    report = _take_stdout()
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):  # The worker has exited.
         return
     spec = msgspec.json.decode(line, type=ChildSpec)
@@ -50,25 +49,18 @@ def main() -> None:
     logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("cake_runtime").setLevel(spec.log_level)
     try:
-        asyncio.run(_serve(spec, *_open_server(spec), report))
-    except BrokenPipeError:  # The worker has exited.
-        leave(0)
+        asyncio.run(_serve(spec, *_open_server(spec)))
     except (CakeError, OSError, RuntimeError) as error:  # torch raises the last for a GPU's fault.
         reason, cause = getattr(error, "reason", "WorkerFailed"), str(error).partition("\n")[0]
         message = f"{spec.name} cannot start on {', '.join(spec.ranks)}: {cause}"
-        report(ChildStatus(failure=WorkerFailure(reason, message)))
+        _report(ChildStatus(failure=WorkerFailure(reason, message)))
         exit_now(1)
 
 
-def _take_stdout() -> Callable[[ChildStatus], None]:
-    """Keeps the pipe to the worker from the libraries and programs that print."""
-    pipe = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-
-    def report(status: ChildStatus) -> None:
-        os.write(pipe, msgspec.json.encode(status) + b"\n")
-
-    return report
+def _report(status: ChildStatus) -> None:
+    """If the worker has exited, `exit_with_parent` is about to end this process."""
+    with suppress(BrokenPipeError):
+        os.write(int(sys.argv[1]), msgspec.json.encode(status) + b"\n")
 
 
 def _open_server(spec: ChildSpec) -> tuple["WorkerServer", DeviceReport]:
@@ -77,8 +69,8 @@ def _open_server(spec: ChildSpec) -> tuple["WorkerServer", DeviceReport]:
     credentials = Credentials.of(spec.cluster_key) if spec.cluster_key else None
     allow_lean_imports()
     import_model_code()
+    from cake_runtime.worker.choose_runner import open_runner
     from cake_runtime.worker.link_server import WorkerServer
-    from cake_runtime.worker.stage_devices import open_runner
 
     with long_lived():
         runner = open_runner(spec.model, spec.revision, spec.ranks, None)
@@ -88,17 +80,12 @@ def _open_server(spec: ChildSpec) -> tuple["WorkerServer", DeviceReport]:
     return server, runner.describe()
 
 
-async def _serve(
-    spec: ChildSpec,
-    server: "WorkerServer",
-    device: DeviceReport,
-    report: Callable[[ChildStatus], None],
-) -> None:
+async def _serve(spec: ChildSpec, server: "WorkerServer", device: DeviceReport) -> None:
     began, reported = time.monotonic(), None
     async with server.serving_privately(listen_unix(socket_path(spec.folder, spec.prefix))):
         while True:
             if (status := ChildStatus(device, None, server.busy(), dict(TRAFFIC))) != reported:
-                report(reported := status)
+                _report(reported := status)
             await asyncio.sleep(_STATUS_SECONDS)
             unused = min(server.seconds_without_master(), time.monotonic() - began)
             if spec.unused_seconds and unused > (0 if server.is_idle else spec.unused_seconds):

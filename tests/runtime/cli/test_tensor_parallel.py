@@ -16,8 +16,15 @@ FAILING_BATCH = """
 import os, sys
 
 if "worker" in sys.argv or "cake_runtime.cli.rank" in sys.orig_argv:
-    from cake_runtime.model.stage import Stage
+    from cake_runtime.cli.standby import import_model_code
+    from cake_runtime.imports import allow_lean_imports
 
+    allow_lean_imports()  # As the process itself would, which halves each restart.
+    import_model_code()
+    from cake_runtime.model.stage import Stage
+    from cake_runtime.worker.tensor_parallel import followers
+
+    followers.SUSPENDED_POLLS = 3
     run = Stage.forward_batch
 
     def run_or_fail(stage, *arguments):

@@ -45,7 +45,6 @@ class EchoServer:
 
 
 def open_server(spec):
-    print("a library's chatter", flush=True)
     while (order := Path(os.environ["ECHO_CHILD"]).read_text()) == "wait":
         time.sleep(0.02)
     if order == "crash":
@@ -55,5 +54,6 @@ def open_server(spec):
     return EchoServer(), DeviceReport(spec.ranks[0], "gpu", "Echo", 1, 1)
 
 
+print("what a library prints on import", flush=True)
 worker_child._open_server = open_server
 worker_child.main()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -114,14 +115,40 @@ async def test_a_silent_card_is_a_lost_link_even_if_it_is_not_replaced(monkeypat
 
 async def test_a_card_that_cannot_restart_ends_the_worker(order, monkeypatch):
     monkeypatch.setattr(child, "_RESTART_SECONDS", 0.01)
-    monkeypatch.setattr(children, "exit_for_restart", (causes := []).append)
+    causes = []
     async with worker(2) as (_, family, host):
+        monkeypatch.setattr(
+            children, "exit_for_restart", lambda cause: causes.append((cause, folder.exists()))
+        )
+        folder = Path(family.folder)
         order.write_text("refuse")
         family.cards[0]._process.kill()
         await until(lambda: not family.cards[0].running)
         async with dial(f"{host}/1", MASTER_PATH, None):
             await until(lambda: causes)
-    assert causes == ["w/1 cannot start on gpu1: there is no such GPU"]
+    assert causes == [("w/1 cannot start on gpu1: there is no such GPU", False)]
+
+
+def test_a_worker_that_fails_before_it_serves_leaves_no_folder():
+    script = (
+        "from cake_runtime.worker.cards.children import Children, ChildSpec\n"
+        "print((family := Children(ChildSpec(worker='w'), [['a'], ['b']])).folder, end='')\n"
+        "raise SystemExit(1)"
+    )
+    folder = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert folder and not Path(folder).exists()
+
+
+def test_a_read_only_file_system_is_named_with_the_way_out(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/proc")
+    with pytest.raises(CakeError, match="set TMPDIR"):
+        Children(ChildSpec(worker="w"), [["a"], ["b"]])
+
+
+async def test_a_draft_without_a_temporary_folder_fails_alone(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/proc")
+    async with worker() as (_, _, host), dial(host, DRAFT, None) as link:
+        assert "set TMPDIR" in (await asyncio.wait_for(link.receive(), 60)).message
 
 
 async def test_a_start_up_error_is_raised_once_and_leaves_nothing(order, tmp_path, monkeypatch):

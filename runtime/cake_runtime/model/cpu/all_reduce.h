@@ -25,6 +25,7 @@ struct mailbox {
 struct group {
     struct mailbox *mailboxes;  // One for each rank, all zeros at first.
     int32_t rank, ranks;
+    int32_t spins;  // False if ranks share a core, where spinning only delays the awaited one.
 };
 
 #ifdef __linux__
@@ -38,8 +39,8 @@ static void wake_all(atomic_uint *word) {}
 #endif
 
 // Waits for as long as it takes. If a rank is lost, another thread ends the process.
-static void await_round(struct mailbox *box, unsigned round) {
-    for (int spin = 0; spin < RANK_SPINS && box->round == round - 1; spin++) relax();
+static void await_round(struct mailbox *box, unsigned round, int spins) {
+    for (int spin = 0; spin < spins && box->round == round - 1; spin++) relax();
     while (box->round == round - 1) {
         box->sleepers++;
         sleep_while(&box->round, round - 1);
@@ -56,7 +57,7 @@ static void all_reduce(const struct group *group, float *restrict x, int64_t cou
         own->round = round;
         if (own->sleepers) wake_all(&own->round);
         for (int rank = 0; rank < group->ranks; rank++) {
-            await_round(&group->mailboxes[rank], round);
+            await_round(&group->mailboxes[rank], round, group->spins ? RANK_SPINS : 0);
             const float *restrict part = group->mailboxes[rank].buffers[round % 2];
             if (rank == 0) memcpy(x, part, size * sizeof(float));
             else for (int i = 0; i < size; i++) x[i] += part[i];

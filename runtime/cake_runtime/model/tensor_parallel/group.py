@@ -71,8 +71,10 @@ class DistributedGroup(Group):
         self._backend = kind(store, rank, ranks, options)
         self._options = distributed.AllreduceOptions()
         self._options.asyncOp = False  # NCCL then runs on the current stream.
-        # NCCL connects, and allocates its buffers, at the first collective.
-        self.all_reduce(torch.zeros(1, device=device)).item()
+        # NCCL connects, and allocates its buffers, at the first collective. Some hosts claim peer
+        # access and then copy wrongly.
+        if self.all_reduce(torch.ones(1, device=device)).item() != ranks:
+            raise RuntimeError("their first sum came out wrong")
 
     def _sum_in_place(self, tensor: Tensor) -> None:
         if work := self._backend.allreduce([tensor], self._options):

@@ -1,25 +1,27 @@
 """One child process of a worker, as the worker sees it.
 
-The child reads a `ChildSpec` from its standard input, and exits when that closes. It writes a
-`ChildStatus` to its standard output whenever that changes. Each is one line of JSON.
+The child reads a `ChildSpec` from its standard input, and exits when that closes. Whenever its
+`ChildStatus` changes, it writes that to the pipe that its first argument names. Each is one line of
+JSON. Standard output would not do, because libraries print there.
 """
 
 import asyncio
 import logging
+import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
-import psutil
 
 from cake_planner.errors import CakeError
 from cake_runtime.link.connection import TRAFFIC
 from cake_runtime.link.messages import DeviceReport, WorkerFailure
+from cake_runtime.processes import SuspensionCounter, cause_of_exit
 from cake_runtime.worker.cards.sockets import private_folder, socket_path
 
 log = logging.getLogger(__name__)
@@ -74,6 +76,7 @@ class Child:
         """How many links are relayed to it, or wait for it to start."""
         self._folder = spec.folder
         self._process: subprocess.Popen[bytes] | None = None
+        self._statuses: BinaryIO | None = None
         self._life: tuple[asyncio.Task[None], asyncio.Future[ChildStatus]] | None = None
         self._delay = 0.0
         self._dismissed = False
@@ -89,13 +92,16 @@ class Child:
     def start(self) -> None:
         """Returns at once, and needs no event loop."""
         self._folder = self.spec.folder or private_folder()
+        ours, theirs = os.pipe()
+        self._statuses = os.fdopen(ours, "rb")
         # A new session keeps Ctrl-C from reaching the child. The name is only for `ps`.
-        self._process = process = subprocess.Popen(
-            [*COMMAND, self.spec.name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
+        with os.fdopen(theirs, "wb"):
+            self._process = process = subprocess.Popen(
+                [*COMMAND, str(theirs), self.spec.name],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs],
+                start_new_session=True,
+            )
         assert process.stdin
         spec = msgspec.structs.replace(self.spec, folder=self._folder)
         with suppress(BrokenPipeError):  # `ready` reports the exit.
@@ -134,8 +140,8 @@ class Child:
                 self.start()
             await self._follow(started)
             code = await self._reap()
-            cause = _cause_of_exit(code)
-        except OSError as error:
+            cause = cause_of_exit(code or 0)
+        except (OSError, CakeError) as error:
             await self._reap()
             cause = str(error)
         is_clean = code == 0 or self._dismissed
@@ -152,17 +158,15 @@ class Child:
     async def _follow(self, started: asyncio.Future[ChildStatus]) -> None:
         """Reads the child's statuses until it exits, or stays suspended."""
         assert self._process
-        lines, suspended = asyncio.StreamReader(), 0
+        lines, suspension = asyncio.StreamReader(), SuspensionCounter(self._process.pid)
         pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(lines), self._process.stdout
+            lambda: asyncio.StreamReaderProtocol(lines), self._statuses
         )
         try:
-            # Counting polls, not seconds, spares a child that was suspended with its worker.
-            while suspended < SUSPENDED_POLLS:
+            while suspension.poll() < SUSPENDED_POLLS:
                 try:
                     line = await asyncio.wait_for(lines.readline(), POLL_SECONDS)
                 except TimeoutError:
-                    suspended = suspended + 1 if _is_suspended(self._process.pid) else 0
                     continue
                 if not line.endswith(b"\n"):
                     return
@@ -185,19 +189,9 @@ class Child:
             code = await asyncio.to_thread(process.wait)
             with suppress(BrokenPipeError), process:
                 pass
+        if self._statuses:
+            self._statuses.close()
         if not self.spec.folder:
             shutil.rmtree(self._folder, ignore_errors=True)
         self._process, self.status = None, ChildStatus()
         return code
-
-
-def _is_suspended(pid: int) -> bool:
-    with suppress(psutil.Error):
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    return False
-
-
-def _cause_of_exit(code: int | None) -> str:
-    if code == -signal.SIGALRM:
-        return "it had deadlocked"
-    return f"{signal.strsignal(-code)}" if code and code < 0 else f"exit code {code}"

@@ -7,6 +7,7 @@ master asks for a draft model.
 import asyncio
 import os
 import shutil
+import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -34,6 +35,8 @@ class Children:
 
     def __init__(self, spec: ChildSpec, stages: Sequence[Sequence[str]]) -> None:
         self.folder = private_folder() if stages[1:] else ""
+        self._remove_folder = weakref.finalize(self, shutil.rmtree, self.folder, True)
+        """It also runs at a normal exit. A killed worker leaves the folder to its children."""
         self.cards = [
             Child(replace(spec, prefix=f"/{number}", ranks=list(ranks), folder=self.folder))
             for number, ranks in enumerate(stages[1:], 1)
@@ -62,7 +65,7 @@ class Children:
         finally:
             grace = grace_seconds(os.environ)
             await asyncio.gather(*(child.stop(grace) for child in (*self.cards, self.draft)))
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self._remove_folder()
 
     async def stop_unused_draft(self) -> None:
         if not self.draft.links:
@@ -113,6 +116,7 @@ class Children:
         except CakeError as error:
             # A worker that starts anew finds the GPUs that remain, and waits for a damaged model.
             if child is not self.draft:
+                self._remove_folder()
                 exit_for_restart(str(error))
             raise
         async with dial_unix(child.socket, route, headers) as link:

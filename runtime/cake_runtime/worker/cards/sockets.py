@@ -10,6 +10,7 @@ from pathlib import Path
 
 import aiohttp
 
+from cake_planner.errors import CakeError
 from cake_runtime.link import connection
 from cake_runtime.link.connection import MAX_FRAME_BYTES, Link, LinkLost
 
@@ -19,8 +20,15 @@ _LONGEST_PARENT = 80
 
 
 def private_folder() -> str:
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_PARENT
-    return tempfile.mkdtemp(prefix="cake-", dir=None if is_short else "/tmp")
+    try:
+        is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_PARENT
+        return tempfile.mkdtemp(prefix="cake-", dir=None if is_short else "/tmp")
+    except OSError as error:
+        raise CakeError(
+            f"a worker's processes need a temporary folder for their sockets ({error}); set TMPDIR "
+            "to a writable folder with a short path",
+            "WorkerFailed",
+        ) from None
 
 
 def socket_path(folder: str, prefix: str) -> Path:

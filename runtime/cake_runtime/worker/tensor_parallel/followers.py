@@ -1,6 +1,5 @@
 """Rank 0's side of the followers' processes: it starts them, commands them and watches them."""
 
-import signal
 import socket
 import subprocess
 import sys
@@ -11,10 +10,9 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
-import psutil
-
 from cake_planner.errors import CakeError
 from cake_runtime.link.messages import WorkerFailure
+from cake_runtime.processes import SuspensionCounter, cause_of_exit
 from cake_runtime.worker.tensor_parallel import commands
 from cake_runtime.worker.tensor_parallel.rank import RankSettings
 from cake_runtime.worker.watchdog import exit_for_restart
@@ -73,9 +71,8 @@ class Followers:
         return result, answers
 
     def exit_for_restart(self, symptom: str) -> NoReturn:
-        time.sleep(
-            2 * POLL_SECONDS
-        )  # If a follower has exited, the watcher names that as the cause.
+        # If a follower has exited, the watcher names that as the cause meanwhile.
+        time.sleep(2 * POLL_SECONDS)
         self._exit(symptom)
 
     def close(self) -> None:
@@ -106,7 +103,6 @@ class Followers:
 class _Process:
     def __init__(self, settings: RankSettings) -> None:
         self.name = f"rank {settings.rank} on {settings.devices[settings.rank]}"
-        self._suspended_polls = 0
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -114,17 +110,11 @@ class _Process:
                 stdin=subprocess.PIPE,  # It exits when this closes.
                 pass_fds=[theirs.fileno(), settings.rendezvous, settings.mailboxes],
             )
+        self._suspension = SuspensionCounter(self.process.pid)
         self.connection = Connection(ours.detach())
         self.connection.send(settings)
 
     def loss(self) -> str | None:
         if (code := self.process.poll()) is not None:
-            return f"has exited ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})"
-        try:
-            status = psutil.Process(self.process.pid).status()
-        except psutil.NoSuchProcess:
-            return None
-        # Counting polls, not seconds, spares a rank that was suspended together with this process.
-        suspended = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        self._suspended_polls = self._suspended_polls + 1 if suspended else 0
-        return "is suspended" if self._suspended_polls >= SUSPENDED_POLLS else None
+            return f"has exited ({cause_of_exit(code)})"
+        return "is suspended" if self._suspension.poll() >= SUSPENDED_POLLS else None

@@ -1,6 +1,5 @@
 """Rank 0 of a stage. It alone downloads weights, takes batches from the links and samples."""
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,7 +20,6 @@ from cake_runtime.model.expert_offload import ExpertOffload
 from cake_runtime.model.forward_batch import PackedBatch
 from cake_runtime.model.stage import Stage
 from cake_runtime.weights.fetch import OnProgress
-from cake_runtime.worker.device import thread_count
 from cake_runtime.worker.executor import failure_of
 from cake_runtime.worker.runner import ModelRunner, OpenCheckpoint
 from cake_runtime.worker.tensor_parallel import commands
@@ -43,11 +41,10 @@ class TensorParallelRunner(ModelRunner):
         self._ranks = len(devices)
         if self.shape:
             check_divisible(self.shape, memory.workload(self.shape), self._ranks)
-        self._files = os.memfd_create("rendezvous"), os.memfd_create("mailboxes")
-        settings = RankSettings(0, (*devices,), max(thread_count() // self._ranks, 1), *self._files)
-        self._followers = Followers(settings)
+        self._settings = RankSettings.of(devices)
+        self._followers = Followers(self._settings)
         try:
-            self._rank = Rank(settings)
+            self._rank = Rank(self._settings)
             self._joint_report = self._ask_for_reports()
         except BaseException:
             self.close()
@@ -73,8 +70,7 @@ class TensorParallelRunner(ModelRunner):
     def close(self) -> None:
         """Ends the followers. A process that exits need not call this."""
         self._followers.close()
-        for file in self._files:
-            os.close(file)
+        self._settings.close()
 
     def _open_stage(self, model: OpenCheckpoint, assign: Assignment) -> Stage:
         self._stage = None  # The followers drop theirs, even if the new one fails.
@@ -127,9 +123,8 @@ class _LeadingStage(Stage):
             )
             _check_same_paths([self.backend.lost_paths, *lost_paths])
         except Exception:
-            self.release(
-                keep=[*self._parts]
-            )  # So that all ranks capture their next graphs together.
+            # Otherwise some ranks would keep graphs that the others have to capture anew.
+            self.release(keep=[*self._parts])
             raise
 
     def release(self, keep: Sequence[str] = ()) -> None:

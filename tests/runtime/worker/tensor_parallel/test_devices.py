@@ -6,7 +6,7 @@ import torch
 from cake_planner.errors import CakeError
 from cake_runtime.cli.local_workers import local_devices
 from cake_runtime.link.messages import DeviceReport
-from cake_runtime.worker.stage_devices import stage_devices
+from cake_runtime.worker.device import stage_devices
 from cake_runtime.worker.tensor_parallel.runner import joint_report
 
 

@@ -23,8 +23,8 @@ from cake_runtime.model.forward_batch import PackedBatch
 from cake_runtime.model.tensor_parallel.group import DistributedGroup
 from cake_runtime.weights.origins import FolderOrigin
 from cake_runtime.weights.source import CheckpointWeights
+from cake_runtime.worker.choose_runner import open_runner
 from cake_runtime.worker.runner import ModelRunner, OpenCheckpoint
-from cake_runtime.worker.stage_devices import open_runner
 from cake_runtime.worker.tensor_parallel import commands
 from tests import llama_cpp
 from tests.runtime import tiny

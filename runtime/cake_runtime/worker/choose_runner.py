@@ -1,10 +1,9 @@
-"""Groups a worker's devices into stages, and opens the runner of each."""
+"""Opens the runner that suits a stage's devices."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from cake_planner.model.checkpoint import Checkpoint
-from cake_runtime.worker.device import stage_devices as stage_devices
 from cake_runtime.worker.runner import ModelRunner
 from cake_runtime.worker.stage_runner import StageRunner
 from cake_runtime.worker.tensor_parallel.runner import TensorParallelRunner

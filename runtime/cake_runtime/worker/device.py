@@ -106,11 +106,6 @@ def thread_count() -> int:
     return max(1, int(min(torch.get_num_threads(), cpu_limit())))
 
 
-def core_count() -> float:
-    """How many threads of this process and its children can run all the time. It needs Linux."""
-    return min(len(os.sched_getaffinity(0)), cpu_limit())
-
-
 def enter_device(device: torch.device) -> None:
     """Prepares the compute thread. The thread count and the CUDA device are both set per thread."""
     torch.set_num_threads(thread_count())

@@ -8,7 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.runtime import tiny
-from tests.runtime.cli.test_commands import CAKE, HI, free_address
+from tests.runtime.cli.test_commands import CAKE, HI, free_address, running
+from tests.runtime.cli.test_draft import draft_stage
 from tests.runtime.cli.test_local_workers import Server, has_ended
 from tests.runtime.discovery.lan import eventually
 
@@ -78,3 +79,27 @@ def test_a_request_outlasts_each_fault_of_a_rank(served, tmp_path):
         finally:
             process.kill()
     assert "Traceback" not in log.read_text()
+
+
+def test_ranks_cards_and_a_draft_share_a_worker_and_end_with_it(served, tmp_path, monkeypatch):
+    (folder, expected), api, host = served, free_address(), free_address()
+    monkeypatch.setenv("CAKE_CACHE", str(tmp_path / "cache"))
+    topology = tmp_path / "topology.yml"
+    topology.write_text(f"w: {{host: '{host}', layers: [model.layers.0-3], draft: true}}")
+    shared = "--cluster-key=secret", "--topology", topology
+    models = "--model", folder, "--draft", folder
+    cards = "--device=cpu,cpu,cpu,cpu", "--tensor-parallel=2"
+    with (
+        running("worker", *shared, *cards, "--name=w", "--address", host) as worker,
+        running("master", *shared, *models, "--api", api) as master,
+    ):
+        server = Server(master, api)
+        eventually(lambda: draft_stage(server))
+        assert server.answer() == server.answer() == expected
+        family = psutil.Process(worker.pid).children(recursive=True)
+        assert len(family) == 4  # A card, a draft model, and a follower for each stage.
+        assert not any("secret" in " ".join(process.cmdline()) for process in family)
+        for process in family:
+            process.suspend()
+        worker.kill()
+        eventually(lambda: all(map(has_ended, family)), 60)

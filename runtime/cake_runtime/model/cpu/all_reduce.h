@@ -19,21 +19,24 @@
 struct mailbox {
     _Alignas(64) atomic_uint round;  // The last that its rank has published.
     atomic_int sleepers;
+    atomic_int core;  // Where its rank ran then.
     _Alignas(64) float buffers[2][ROUND_FLOATS];
 };
 
 struct group {
     struct mailbox *mailboxes;  // One for each rank, all zeros at first.
     int32_t rank, ranks;
-    int32_t spins;  // False if ranks share a core, where spinning only delays the awaited one.
 };
 
 #ifdef __linux__
+int sched_getcpu(void);  // <sched.h> declares it only under _GNU_SOURCE.
+static int own_core(void) { return sched_getcpu(); }
 static void sleep_while(atomic_uint *word, unsigned value) {
     syscall(SYS_futex, word, FUTEX_WAIT, value, NULL, NULL, 0);
 }
 static void wake_all(atomic_uint *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX); }
 #else
+static int own_core(void) { return 0; }
 static void sleep_while(atomic_uint *word, unsigned value) { usleep(50); }
 static void wake_all(atomic_uint *word) {}
 #endif
@@ -54,11 +57,14 @@ static void all_reduce(const struct group *group, float *restrict x, int64_t cou
         const int size = MIN(count, ROUND_FLOATS);
         const unsigned round = own->round + 1;
         memcpy(own->buffers[round % 2], x, size * sizeof(float));
+        const int core = own->core = own_core();
         own->round = round;
         if (own->sleepers) wake_all(&own->round);
         for (int rank = 0; rank < group->ranks; rank++) {
-            await_round(&group->mailboxes[rank], round, group->spins ? RANK_SPINS : 0);
-            const float *restrict part = group->mailboxes[rank].buffers[round % 2];
+            struct mailbox *box = &group->mailboxes[rank];
+            // To spin on the core that the awaited rank needs would only delay it.
+            await_round(box, round, box->core == core ? 0 : RANK_SPINS);
+            const float *restrict part = box->buffers[round % 2];
             if (rank == 0) memcpy(x, part, size * sizeof(float));
             else for (int i = 0; i < size; i++) x[i] += part[i];
         }

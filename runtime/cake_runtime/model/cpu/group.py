@@ -14,14 +14,12 @@ from cake_runtime.model.tensor_parallel.group import Group
 class SharedMemoryGroup(Group):
     """Every rank passes a descriptor of the same file, which is empty at first."""
 
-    def __init__(
-        self, library: ctypes.CDLL, descriptor: int, rank: int, ranks: int, spins: bool
-    ) -> None:
+    def __init__(self, library: ctypes.CDLL, descriptor: int, rank: int, ranks: int) -> None:
         size = ranks * library.cake_mailbox_bytes()
         os.ftruncate(descriptor, size)
         mailboxes = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
         self._library = library
-        self.layout = CGroup(mailboxes=mailboxes, rank=rank, ranks=ranks, spins=spins)
+        self.layout = CGroup(mailboxes=mailboxes, rank=rank, ranks=ranks)
 
     def _sum_in_place(self, tensor: Tensor) -> None:
         assert tensor.dtype == torch.float32

@@ -104,7 +104,7 @@ class CLayer(CStructure):
 
 
 class CGroup(CStructure):
-    _fields_ = _fields("mailboxes", "rank ranks spins")
+    _fields_ = _fields("mailboxes", "rank ranks")
 
 
 class CSegment(CStructure):

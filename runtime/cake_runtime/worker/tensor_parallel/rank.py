@@ -16,7 +16,7 @@ from cake_runtime.model.cpu.backend import PackedBackend
 from cake_runtime.model.cpu.group import SharedMemoryGroup
 from cake_runtime.model.meta_model import MetaModel
 from cake_runtime.model.tensor_parallel.group import DistributedGroup
-from cake_runtime.worker.device import choose_device, core_count, enter_device, thread_count
+from cake_runtime.worker.device import choose_device, enter_device, thread_count
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,6 @@ class RankSettings:
     rank: int
     devices: tuple[str, ...]
     threads: int
-    spins: bool
-    """Whether a rank on a CPU may spin while it waits for the others."""
     rendezvous: int
     """This and `mailboxes` are descriptors of files with no name, which every rank inherits."""
     mailboxes: int
@@ -40,9 +38,9 @@ class RankSettings:
     @classmethod
     def of(cls, devices: Sequence[str]) -> "RankSettings":
         """Rank 0's."""
-        threads, spins = max(thread_count() // len(devices), 1), core_count() >= len(devices)
+        threads = max(thread_count() // len(devices), 1)
         files = os.memfd_create("rendezvous"), os.memfd_create("mailboxes")
-        return cls(0, (*devices,), threads, spins, *files)
+        return cls(0, (*devices,), threads, *files)
 
     def close(self) -> None:
         os.close(self.rendezvous)
@@ -73,14 +71,13 @@ class Rank:
 
     def backend(self, meta_model: MetaModel, workload: Workload, eager: bool) -> Backend:
         """Call it on the compute thread."""
-        settings = self._settings
-        torch.set_num_threads(settings.threads)
+        torch.set_num_threads(self._settings.threads)
         enter_device(self.device)
         own = meta_model.with_kv_cache_dtype(workload.kv_cache_dtype).for_rank(*self._place)
         dtype = getattr(torch, workload.dtype)
         backend = choose_backend(own, self.device, dtype, workload.quantization, eager)
         backend.group = (
-            SharedMemoryGroup(backend.library, settings.mailboxes, *self._place, settings.spins)
+            SharedMemoryGroup(backend.library, self._settings.mailboxes, *self._place)
             if isinstance(backend, PackedBackend)
             else self._distributed
         )

@@ -1,14 +1,10 @@
-"""How a rank shares the cores, and what it says if the ranks cannot connect."""
-
-import math
-import os
+"""What a rank says if the ranks cannot connect."""
 
 import pytest
 import torch
 
 from cake_planner.errors import CakeError
 from cake_runtime.model.tensor_parallel.group import DistributedGroup
-from cake_runtime.worker import device
 from cake_runtime.worker.tensor_parallel import rank
 from cake_runtime.worker.tensor_parallel.rank import Rank, RankSettings
 from tests.runtime.discovery.lan import eventually
@@ -19,16 +15,6 @@ def settings():
     settings = RankSettings.of(["cpu"])
     yield settings
     settings.close()
-
-
-@pytest.mark.parametrize(
-    ("cores", "quota", "spins"), [(2, math.inf, True), (1, math.inf, False), (64, 1.5, False)]
-)
-def test_two_ranks_spin_only_with_a_core_each(monkeypatch, cores, quota, spins):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
-    monkeypatch.setattr(device, "cpu_limit", lambda: quota)
-    (settings := RankSettings.of(["cpu", "cpu"])).close()
-    assert settings.spins is spins
 
 
 def test_a_wrong_first_sum_is_refused(monkeypatch, settings):

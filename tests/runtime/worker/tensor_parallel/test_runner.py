@@ -2,7 +2,9 @@
 
 import gc
 import json
+import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -197,6 +199,26 @@ def test_chunking_changes_no_bit_of_the_c_step(ranks, tmp_path):
     assert isinstance(stages[0][0].backend, NativeBackend)
     first, *others = (tiny.staged_logits(stages, PROMPTS, tokens) for tokens in (40, 7, 1))
     assert all(torch.equal(first, other) for other in others)
+
+
+def test_ranks_on_one_core_do_not_spin_for_each_other(ranks, tmp_path):
+    def processor_seconds(stage, layers):
+        began = time.thread_time()
+        for _ in range(200):
+            stage.forward(layers, [Chunk([1], 0, [0], samples=1)], None)
+        return time.thread_time() - began
+
+    saved(ranks, tmp_path, "llama", num_hidden_layers=12)
+    [two], [one] = ranks.load(["0-11"]), load(ModelRunner(str(tmp_path), None, "cpu"), ["0-11"])
+    cores, threads = os.sched_getaffinity(0), (0, ranks.follower.pid)
+    try:
+        for thread in threads:
+            os.sched_setaffinity(thread, {min(cores)})
+        shared = processor_seconds(*two)
+    finally:
+        for thread in threads:
+            os.sched_setaffinity(thread, cores)
+    assert shared < 8 * processor_seconds(*one), "spinning takes over 20 times as much"
 
 
 def test_a_new_split_keeps_the_ranks_in_step_and_an_empty_one_frees_both(ranks, tmp_path):

@@ -146,6 +146,11 @@ class MasterProcess:
         # This comes after the quick checks, so that a mistake prints nothing but its error.
         log.info("Starting: %s", self.model)
         if listed:
+            if host.tensor_parallel > 1 and not any(worker.own for worker in listed.workers):
+                log.warning(
+                    "--tensor-parallel does nothing here, because no layer runs on this host; "
+                    "give it to the workers"
+                )
             return listed
         if host.cluster_key:
             return DiscoveredTopology(

@@ -154,7 +154,7 @@ class Pipeline:
         while changed.is_set():
             changed.clear()
             log.log(logging.INFO if route.workers else logging.DEBUG, "The topology has changed")
-            if route.ready:
+            if route.ready and self.topology.workers:
                 await _first_of(self._preload(), changed.wait())
 
     async def _preload(self) -> None:

@@ -57,6 +57,10 @@ spec:
               x-kubernetes-validations:
                 - rule: "!has(self.draft) || !has(self.draft.subPath) || has(self.model.volume)"
                   message: draft.subPath is on the model's volume; set model.volume, or use draft.id
+                - rule: >-
+                    !has(self.model) || !has(self.model.volume) || !has(self.model.tokenSecretRef)
+                    || (has(self.draft) && has(self.draft.id))
+                  message: a volume needs no Hub token; remove model.tokenSecretRef
               properties:
                 model:
                   description: The checkpoint to serve, from the Hugging Face Hub or a volume.
@@ -68,8 +72,6 @@ spec:
                       message: model.id and model.volume are both set; remove one
                     - rule: "!has(self.volume) || self.revision == 'main'"
                       message: a volume has no revisions; remove model.revision
-                    - rule: "!has(self.volume) || !has(self.tokenSecretRef)"
-                      message: a volume needs no Hub token; remove model.tokenSecretRef
                     - rule: >-
                         !has(self.volume) || !has(self.cache) || !(has(self.cache.size)
                         || has(self.cache.hostPath) || has(self.cache.storageClassName))

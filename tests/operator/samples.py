@@ -23,6 +23,15 @@ SHAPE = ModelShape(
     layer=LayerShape(matrix_weights=218103808, matrix_rows=43008, other_weights=8192),
     revision=COMMIT,
 )
+DRAFT = msgspec.structs.replace(
+    SHAPE,
+    layer_count=16,
+    hidden_size=2048,
+    head_dim=64,
+    tied=True,
+    layer=LayerShape(60817408, 23552, 4096),
+    revision="d" * 40,
+)
 
 
 def report(**fields):

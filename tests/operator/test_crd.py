@@ -63,6 +63,7 @@ def test_defaults(plane):
         {"replicas": 0},
         {"draft": {"id": "Qwen/Qwen3-0.6B", "revision": "v2"}, "placement": {"tensorParallel": 8}},
         volume(**FOLDER) | {"draft": {"subPath": "small"}},
+        {"model": {"volume": FOLDER, "tokenSecretRef": {"name": "hf"}}, "draft": HUB},
         {"telemetry": {"otlpEndpoint": "", "spanGroups": [], "runId": "", "userId": ""}},
         {"telemetry": {"otlpEndpoint": "https://[fd00::1]:4318/otlp", "userId": "Zoë, lab 2"}},
         cache(),

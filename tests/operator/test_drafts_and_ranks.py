@@ -3,25 +3,16 @@
 import msgspec
 
 from cake_operator.kube.kinds import DEPLOYMENT, NODE, STATEFUL_SET, name_of
-from cake_planner.model.shape import LayerShape
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.master_status import MasterStatus
 from cake_planner.schema.topology import parse_topology
 from tests.operator import samples
 from tests.operator.control_plane import eventually
+from tests.operator.samples import DRAFT
 from tests.operator.world import container, uids
 
 LEVEL = int(FeatureLevel.SPECULATION)
 SMALL = {"id": "example/llama-1b"}
-DRAFT = msgspec.structs.replace(
-    samples.SHAPE,
-    layer_count=16,
-    hidden_size=2048,
-    head_dim=64,
-    tied=True,
-    layer=LayerShape(60817408, 23552, 4096),
-    revision="d" * 40,
-)
 
 
 def start(world, stages):

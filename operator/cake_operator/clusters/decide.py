@@ -80,7 +80,7 @@ def decide(
             shape = inspection.recorded_shape(cluster)
             if (
                 not shape
-                or inspection.lacks_draft(cluster)
+                or inspection.is_draft_unread(cluster)
                 or inspection.is_outdated(cluster, observed, image)
             ):
                 decision = _inspect(cluster, observed, image, kept, jobs)
@@ -100,10 +100,10 @@ def decide(
                     observed.profiles,
                     lost.serving,
                     context_to_keep(cluster, corrected),
-                    inspection.recorded_draft(cluster),
+                    draft=inspection.recorded_draft(cluster),
                     # An edit that does not fit is refused, but later the fleet may shrink.
-                    cluster.parsed_status.context_digest == cluster.context_digest,
-                    links.delays(measured),
+                    draft_is_optional=kept.context_digest == cluster.context_digest,
+                    delays=links.delays(measured),
                 )
                 if sleep.asleep:
                     decision = _sleep(cluster, inputs, planner, observed, sleep.asleep)
@@ -258,11 +258,8 @@ def _with_placeholders(
     if not (is_short and is_settled and (limits := cluster.parsed_spec.scale_up)):
         return replace(decision, obsolete=[*obsolete, *old])
     # A model on a volume needs one node before its size is known.
-    if (
-        missing := scale_up.missing_gpus(inputs, limits)
-        if inputs
-        else cluster.parsed_spec.placement.ranks
-    ):
+    one_stage = cluster.parsed_spec.placement.ranks
+    if missing := scale_up.missing_gpus(inputs, limits) if inputs else one_stage:
         objects = [
             *decision.objects,
             scale_up.placeholders(cluster, limits, missing, observed, image),

@@ -85,12 +85,13 @@ def recorded_shape(cluster: CakeCluster) -> ModelShape | None:
 
 
 def recorded_draft(cluster: CakeCluster) -> ModelShape | None:
-    recorded = cluster.parsed_status.inspection
-    is_current = recorded and recorded.draft_source == draft_source_of(cluster)
-    return _parsed(recorded.draft) if recorded and is_current else None
+    recorded, source = cluster.parsed_status.inspection, draft_source_of(cluster)
+    return (
+        _parsed(recorded.draft) if recorded and source and recorded.draft_source == source else None
+    )
 
 
-def lacks_draft(cluster: CakeCluster) -> bool:
+def is_draft_unread(cluster: CakeCluster) -> bool:
     """Whether the spec has a draft model that the image could read, and has not read yet."""
     can_read = cluster.parsed_status.feature_level >= FeatureLevel.SPECULATION
     return bool(cluster.parsed_spec.draft) and can_read and not recorded_draft(cluster)

@@ -38,7 +38,7 @@ class PlanInputs:
     """The context that an earlier plan chose."""
     draft: ModelShape | None = None
     draft_is_optional: bool = False
-    """Whether a pipeline that has no room for the draft model serves without it."""
+    """Whether the cluster serves even if no pipeline has room for the draft model."""
     delays: Mapping[str, float] = field(default_factory=dict)
 
     @property

@@ -17,6 +17,7 @@ from cake_operator.clusters.observed import Observed
 from cake_operator.kube.drift import template_digest
 from cake_operator.kube.kinds import CONFIG_MAP, STATEFUL_SET, Object, name_of
 from cake_planner.errors import CakeError
+from cake_planner.inventory.occupancy import gpu_requests
 from cake_planner.schema.names import master_name, topology_name
 from cake_planner.schema.status import DrainingStatus
 
@@ -76,7 +77,8 @@ def next_step(
 
     # Only the first unfinished pipeline takes GPUs from others, or two might stop each other.
     first = min(unfinished - (restarts - turn), default=None)
-    in_the_way = {} if first is None else _in_the_way(first, planned, live)
+    shrinking = _shrinking(wanted, live)
+    in_the_way = {} if first is None else _in_the_way(first, planned, shrinking, live)
     held = (restarts | leaving) - drained - set(in_the_way.values())
 
     objects: list[Object] = []
@@ -118,7 +120,18 @@ def _lacks_quota(pipeline: LivePipeline) -> bool:
     return any(map(is_over_quota, workloads))
 
 
-def _in_the_way(number: int, planned: set[str], live: Live) -> dict[str, int]:
+def _shrinking(wanted: Wanted, live: Live) -> set[str]:
+    """The planned workers whose next pod has fewer ranks."""
+    return {
+        name_of(item)
+        for number, objects in wanted.items()
+        for item in objects
+        if item["kind"] == STATEFUL_SET.name and (worker := live[number].workers.get(name_of(item)))
+        if gpu_requests(worker.workload.pod or {}) - gpu_requests(item["spec"]["template"])
+    }
+
+
+def _in_the_way(number: int, planned: set[str], shrinking: set[str], live: Live) -> dict[str, int]:
     """The old workers, with their pipelines, that hold a node or a quota that this one needs."""
     new = [worker for name, worker in live[number].workers.items() if name in planned]
     full = {worker.node for worker in new if worker.is_unschedulable}
@@ -127,7 +140,8 @@ def _in_the_way(number: int, planned: set[str], live: Live) -> dict[str, int]:
         name: other
         for other, pipeline in live.items()
         for name, worker in pipeline.workers.items()
-        if name not in planned and (worker.node in full or (needs_quota and other == number))
+        if name not in planned or name in shrinking
+        if worker.node in full or (needs_quota and other == number)
     }
 
 

@@ -23,6 +23,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model.memory import GIB, weight_bytes, workload
 from cake_planner.model.shape import ModelShape
 from cake_planner.schema.names import object_name
+from cake_planner.schema.quantity import parse_quantity
 from cake_planner.schema.status import StageStatus
 
 DEFAULT_CLASS_ANNOTATION = "storageclass.kubernetes.io/is-default-class"
@@ -70,7 +71,36 @@ def choose(
         )
     if named and named not in map(name_of, observed.storage_classes):
         notes.append(f"there is no StorageClass {named}, so the caches wait for volumes of it")
+    if draft and (full := _without_room_for_draft(cluster, shape, draft, stages, observed)):
+        notes.append(
+            f"the cache claim {full} cannot hold the draft model too, and the operator does not "
+            "enlarge it; do that yourself, or set model.cache.size, which replaces the workers"
+        )
     return CacheVolumes(volumes, list(claims.values()), notes)
+
+
+def _without_room_for_draft(
+    cluster: CakeCluster,
+    shape: ModelShape,
+    draft: ModelShape,
+    stages: list[StageStatus],
+    observed: Observed,
+) -> str | None:
+    """The first claim that is too small for the draft model and the layers of its node."""
+    for node in (stage.node for stage in stages if stage.draft_bytes):
+        name = _claim_name(cluster, shape, node)
+        claim = observed.owned.get((CLAIM.name, name), {})
+        size = dig(claim, "spec", "resources", "requests", "storage")
+        layers = {i for s in stages if s.node == node for i in LayerRange.parse(s.layers).indices}
+        own = weight_bytes(shape, workload(shape), [LayerRange(i, i) for i in sorted(layers)])
+        if size and parse_quantity(size, "a claim's size") < own + _whole_bytes(draft):
+            return name
+    return None
+
+
+def _whole_bytes(shape: ModelShape) -> int:
+    """The cache stores the checkpoint's dtype."""
+    return weight_bytes(shape, workload(shape), [LayerRange(0, shape.layer_count - 1)])
 
 
 def is_worth_keeping(
@@ -105,9 +135,8 @@ def _claim(
     node: str,
     storage_class: str | None,
 ) -> Object:
-    # A later split may put any layer on this node, and the cache stores the checkpoint's dtype.
-    models = filter(None, (shape, draft))
-    whole = sum(weight_bytes(m, workload(m), [LayerRange(0, m.layer_count - 1)]) for m in models)
+    # A later split may put any layer on this node.
+    whole = _whole_bytes(shape) + (_whole_bytes(draft) if draft else 0)
     size = f"{math.ceil(HEADROOM * whole / GIB) + 1}Gi"
     spec = {
         "accessModes": ["ReadWriteOnce"],

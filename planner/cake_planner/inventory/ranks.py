@@ -28,9 +28,7 @@ def rank_groups(
             equals[gpu.node, pool, gpu.product, gpu.memory_bytes].append(gpu)
     groups: list[Device] = []
     for (_, pool, *_), cards in equals.items():
-        if (
-            pool or not cards[0].resource
-        ):  # The kubelet picks the cards, so only their count counts.
+        if pool or not cards[0].resource:  # The kubelet picks the cards, so any will do.
             groups += sorted(cards, key=lambda gpu: not in_use(gpu))[: len(cards) // ranks]
         else:
             groups += _claimed_groups(cards, ranks, planned)

@@ -24,7 +24,7 @@ from cake_planner.model.tensor_parallel import check_divisible
 from cake_planner.placement.cluster_context import Splits, choose_context, keep_context
 from cake_planner.placement.hints import tensor_parallel_hints
 from cake_planner.placement.pins import PipelineRequirements, read_pins, without
-from cake_planner.placement.replicas import plan_replicas, plan_with_optional_drafts
+from cake_planner.placement.replicas import plan_drafted_replicas, plan_replicas
 from cake_planner.placement.running import with_running
 from cake_planner.placement.split import Plan, StagePlan
 from cake_planner.schema.names import worker_name
@@ -183,7 +183,6 @@ def plan_cluster(
     fleet = _with_delays(fleet, delays)
     goals = placement.objective, placement.min_stages
     requirements = PipelineRequirements(shape, load, *goals, draft)
-    replicas = plan_with_optional_drafts if draft and draft_is_optional else plan_replicas
 
     def split_for(devices: Sequence[Device], load: Workload) -> Splits:
         before: dict[int, list[tuple[Device, LayerRange]]] = defaultdict(list)
@@ -192,8 +191,12 @@ def plan_cluster(
                 as_it_was = replace(device, draft=draft if old.draft_bytes else None)
                 before[old.pipeline].append((as_it_was, LayerRange.parse(old.layers)))
         try:
-            pins = read_pins(placement, shape, fleet)
-            return replicas(replace(requirements, load=load), devices, numbers, before, pins)
+            needs, pins = replace(requirements, load=load), read_pins(placement, shape, fleet)
+            if draft:
+                return plan_drafted_replicas(
+                    needs, devices, numbers, before, pins, draft_is_optional
+                )
+            return plan_replicas(needs, devices, numbers, before, pins)
         except CakeError as error:
             if error.reason != "NoFit":
                 raise

@@ -36,6 +36,7 @@ def draft_memory(shape: ModelShape, device: Device, workload: Workload) -> int:
     if not device.draft:
         return 0
     size = draft_bytes(device.draft, draft_workload(device.draft, shape, workload))
+    size += memory.PROCESS_BYTES * (device.kind == "cpu")  # It has a process of its own.
     return rank_draft_bytes(size, device.kind, device.ranks)
 
 

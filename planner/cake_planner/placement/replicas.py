@@ -70,33 +70,62 @@ def plan_replicas(
     return plans, shortage
 
 
-def plan_with_optional_drafts(
+def plan_drafted_replicas(
     requirements: PipelineRequirements,
     devices: Sequence[Device],
     numbers: range,
     previous: Mapping[int, Assignment],
     pins: Pins,
+    is_optional: bool,
 ) -> tuple[dict[int, Plan], str]:
-    """Like `plan_replicas`, but a pipeline goes without the draft model if more can then serve."""
-    drafted: tuple[dict[int, Plan], str] = {}, ""
-    with suppress(CakeError):
-        drafted = plan_replicas(requirements, devices, numbers, previous, pins)
-    if len(drafted[0]) == len(numbers):
-        return drafted
+    """Like `plan_replicas`, but a pipeline goes without the draft model if more can then serve.
+
+    Unless the draft `is_optional`, some pipeline must have it, and it must not cost a running one.
+    """
+    drafted: dict[int, Plan] = {}
+    try:
+        drafted, lack = plan_replicas(requirements, devices, numbers, previous, pins)
+    except CakeError:
+        if not is_optional:
+            raise
+    if len(drafted) == len(numbers):
+        return drafted, ""
     bare = replace(requirements, draft=None)
     plans, shortage = plan_replicas(bare, devices, numbers, previous, pins)
-    if len(plans) == len(drafted[0]):
-        return drafted
+    if len(plans) > len(drafted):
+        plans = _with_drafts_that_fit(requirements, devices, numbers[0], previous, pins, plans)
+        if is_optional or any(plan.draft_device for plan in plans.values()):
+            return plans, shortage
+        if len(drafted) < len(previous):
+            raise CakeError(
+                f"only {len(drafted)} of {len(numbers)} replicas would fit with the draft model; "
+                "add devices, lower replicas, or use a smaller draft model or none",
+                "NoFit",
+            )
+    return drafted, lack
+
+
+def _with_drafts_that_fit(
+    requirements: PipelineRequirements,
+    devices: Sequence[Device],
+    first: int,
+    previous: Mapping[int, Assignment],
+    pins: Pins,
+    bare: Mapping[int, Plan],
+) -> dict[int, Plan]:
+    """Gives the draft model to each pipeline that has room on its own and the spare devices."""
+    plans = dict(bare)
+    # The previous devices tell where the draft model was.
     old = {device: device for stages in previous.values() for device, _ in stages}
     for number in sorted(plans):
         own = [(old.get(device, device), layers) for device, layers in plans[number].assignment]
         taken = [stage for n, plan in plans.items() if n != number for stage in plan.assignment]
-        own_pins = pins if number == numbers[0] else {}
+        own_pins = pins if number == first else {}
         free = [d for d in without(devices, taken) if own_pins or d.node not in pins]
         with suppress(CakeError):
             kept = requirements.keep(own, own_pins)
             plans[number] = kept or requirements.plan(free, own_pins, own)
-    return plans, shortage
+    return plans
 
 
 def _plan_new(

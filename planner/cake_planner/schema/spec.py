@@ -129,9 +129,6 @@ class ModelSpec(SpecSection, frozen=True):
             return
         require(self.id is None, "model.id and model.volume are both set; remove one")
         require(self.revision == "main", "a volume has no revisions; remove model.revision")
-        require(
-            not self.token_secret_ref, "a volume needs no Hub token; remove model.tokenSecretRef"
-        )
         require(self.cache == CacheSpec(), "a volume is read in place; remove model.cache")
 
 
@@ -338,6 +335,10 @@ class ClusterSpec(SpecSection, frozen=True):
         require(
             self.model.volume or not (self.draft and self.draft.sub_path),
             "draft.subPath is on the model's volume; set model.volume, or use draft.id",
+        )
+        require(
+            self.model.id or (self.draft and self.draft.id) or not self.model.token_secret_ref,
+            "a volume needs no Hub token; remove model.tokenSecretRef",
         )
 
 

@@ -18,7 +18,7 @@ from cake_operator.kube.kinds import DIGEST_ANNOTATION, name_of
 from cake_operator.kube.selectors import selects
 from cake_operator.resources.objects import TOPOLOGY_FILE
 from cake_operator.resources.pods import Image, pinned_node
-from cake_planner.inventory.occupancy import gpu_occupancy
+from cake_planner.inventory.occupancy import gpu_occupancy, gpu_requests
 from cake_planner.schema.master_status import MasterStatus, WorkerStatus
 from cake_planner.schema.names import master_name, topology_name
 from cake_planner.schema.topology import parse_topology
@@ -30,14 +30,15 @@ WRONG_FLAG = "--eagre"
 
 
 class Simulation:
-    """Each named node has one GPU. Masters run on a further node, unless they have a selector."""
+    """Each named node has `cards` GPUs. Masters run on another, unless they have a selector."""
 
-    def __init__(self, nodes, shape=SHAPE, level=0, mebibytes=(), **spec):
+    def __init__(self, nodes, shape=SHAPE, level=0, mebibytes=(), cards=1, **spec):
         sizes = dict.fromkeys(nodes, 24576) | dict(mebibytes)
-        self.nodes = {name: node(name, size) for name, size in (sizes | {"cpu": None}).items()}
+        self.nodes = {name: node(name, size, cards=cards) for name, size in sizes.items()}
+        self.nodes["cpu"] = node("cpu")
         for name in dict(mebibytes):  # The planner would doubt this memory in an L4.
             self.nodes[name]["metadata"]["labels"]["nvidia.com/gpu.product"] = "NVIDIA-H100"
-        self.level = level
+        self.level, self.shape, self.cards = level, shape, cards
         self.spec, self.owned, self.pods, self.routes, self.events = spec, {}, {}, {}, []
         self.now, self.gpu_quota, self.failing_over = datetime(2030, 1, 1, tzinfo=UTC), 99, set()
         self.outages = 0
@@ -49,6 +50,12 @@ class Simulation:
 
     def change_node(self, name, labels=None, **spec):
         self.nodes[name] = node(name, 24576, **labels or {}) | {"spec": spec}
+
+    def add_draft(self, draft):
+        """Edits the spec, and stores the result of the inspection."""
+        self.spec["draft"] = {"id": "example/draft"}
+        found = inspection.status_of(stored(**self.spec), self.shape, IMAGE.name, draft)
+        self.status["inspection"] = msgspec.to_builtins(found)
 
     def run(self, passes=20, seconds=6):
         for _ in range(passes):
@@ -113,7 +120,9 @@ class Simulation:
         is_barred = self.nodes.get(place, {"spec": "gone"}).get("spec") or pod["spec"].get(
             "nodeSelector"
         )
-        if place in taken or is_barred or "placeholder" in name:
+        there = (p for p in self.pods.values() if p["spec"].get("nodeName") == place)
+        is_full = sum(gpu_requests(p).total() for p in (pod, *there)) > self.cards
+        if is_full or is_barred or "placeholder" in name:
             condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
         else:
             pod["spec"]["nodeName"] = place

@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from cake_planner.errors import CakeError
+from cake_planner.model.memory import CONTEXT_BYTES, PROCESS_BYTES
 from cake_planner.placement.cluster import WITHOUT_DRAFT, NoFit, plan_cluster
 from cake_planner.schema.spec import parse_spec
 from tests.planner.samples import LLAMA_1B, LLAMA_8B, node, shape_of
@@ -75,11 +76,15 @@ def test_after_a_loss_it_serves_without_the_draft_until_there_is_room():
 
 def test_only_the_replica_without_room_goes_without_the_draft():
     nodes = [card("a", 20), card("roomy", 24)]
-    strict = planned(nodes, replicas=2)
-    assert len(strict.pipelines) == len(hosts(strict)) == 1
-    lenient = planned(nodes, strict, optional=True, replicas=2)
-    assert (len(lenient.pipelines), hosts(lenient), lenient.missing_drafts) == (2, ["roomy"], 1)
-    assert planned(nodes, lenient, optional=True, replicas=2).stages == lenient.stages
+    first = planned(nodes, replicas=2)
+    assert (len(first.pipelines), hosts(first), first.missing_drafts) == (2, ["roomy"], 1)
+    assert planned(nodes, first, optional=True, replicas=2).stages == first.stages
+
+
+def test_on_a_cpu_the_drafts_process_counts_against_the_memory_limit():
+    (stage,) = planned([node("plain")], placement={"allowCPU": True}).stage_statuses
+    (on_gpu,) = planned([card("a", 80)]).stage_statuses
+    assert stage.draft_bytes == on_gpu.draft_bytes - CONTEXT_BYTES + PROCESS_BYTES
 
 
 def test_no_fit_counts_the_draft_and_names_remedies_that_work():

@@ -150,7 +150,8 @@ def plan_cluster(
     if not spec.replicas:
         return ClusterPlan(load, {}, [], [])
     placement, numbers = spec.placement, range(pipeline, pipeline + spec.replicas)
-    old_stages = read_stages(previous, pipeline)
+    # A stage with other ranks cannot stay, because its GPUs may be part of a new device.
+    old_stages = [s for s in read_stages(previous, pipeline) if s.ranks == placement.ranks]
     running: dict[str, list[StageStatus]] = defaultdict(list)
     for stage in old_stages or held.own_plan:
         running[stage.node].append(stage)

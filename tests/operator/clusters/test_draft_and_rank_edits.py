@@ -20,6 +20,14 @@ def test_a_change_of_ranks_finishes_although_the_old_pods_hold_the_gpus(before, 
     assert len(cluster.serving_nodes()) == len(cluster.decision.status.stages)
 
 
+def test_a_replica_that_more_ranks_leave_no_room_for_gives_up_its_gpu():
+    cluster = Simulation("a", level=FEATURE_LEVEL, cards=2, replicas=2, context=4096)
+    cluster.spec["placement"] = {"tensorParallel": 2}
+    cluster.run()
+    assert [(stage.pipeline, stage.ranks) for stage in cluster.decision.status.stages] == [(0, 2)]
+    assert cluster.serving_nodes() == ["a"]
+
+
 def two_replicas(**mebibytes):
     return Simulation("ab", level=FEATURE_LEVEL, mebibytes=mebibytes, replicas=2, context=4096)
 

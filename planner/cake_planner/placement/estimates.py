@@ -36,13 +36,14 @@ def draft_memory(shape: ModelShape, device: Device, workload: Workload) -> int:
     if not device.draft:
         return 0
     size = draft_bytes(device.draft, draft_workload(device.draft, shape, workload))
-    size += memory.PROCESS_BYTES * (device.kind == "cpu")  # It has a process of its own.
     return rank_draft_bytes(size, device.kind, device.ranks)
 
 
 def rank_draft_bytes(size: int, kind: str, ranks: int) -> int:
-    """On GPUs the first rank holds it all. The ranks of a CPU divide the memory that it leaves."""
-    return math.ceil(size / ranks) if kind == "cpu" else size + memory.CONTEXT_BYTES
+    """With its process. On GPUs the first rank holds it all, and a CPU's ranks divide the rest."""
+    if kind == "cpu":
+        return math.ceil((size + memory.PROCESS_BYTES) / ranks)
+    return size + memory.CONTEXT_BYTES
 
 
 def draft_seconds(shape: ModelShape, device: Device, workload: Workload) -> float:

@@ -5,7 +5,7 @@ import pytest
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
-from cake_planner.model.memory import CONTEXT_BYTES, GIB
+from cake_planner.model.memory import CONTEXT_BYTES, GIB, PROCESS_BYTES
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.messages import DeviceReport
 from cake_runtime.master.layout import ServingConfig, lay_out
@@ -24,7 +24,7 @@ def card(name, available, kind="gpu", **more):
     return DeviceReport(name, kind, "A100", 40 * GIB, available, **more)
 
 
-@pytest.mark.parametrize(("kind", "context"), [("gpu", CONTEXT_BYTES), ("cpu", 0)])
+@pytest.mark.parametrize(("kind", "context"), [("gpu", CONTEXT_BYTES), ("cpu", PROCESS_BYTES)])
 def test_the_draft_is_set_aside_to_the_byte(kind, context):
     enough = NEED + DRAFT + context
     assert lay_out(CONFIG, [[HOST]], {"a": card("a", enough, kind)}).hops

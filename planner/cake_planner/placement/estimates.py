@@ -40,8 +40,10 @@ def draft_memory(shape: ModelShape, device: Device, workload: Workload) -> int:
 
 
 def rank_draft_bytes(size: int, kind: str, ranks: int) -> int:
-    """On GPUs the first rank holds it all. The ranks of a CPU divide the memory that it leaves."""
-    return math.ceil(size / ranks) if kind == "cpu" else size + memory.CONTEXT_BYTES
+    """With its process. On GPUs the first rank holds it all, and a CPU's ranks divide the rest."""
+    if kind == "cpu":
+        return math.ceil((size + memory.PROCESS_BYTES) / ranks)
+    return size + memory.CONTEXT_BYTES
 
 
 def draft_seconds(shape: ModelShape, device: Device, workload: Workload) -> float:

@@ -45,6 +45,12 @@ class Dispatcher:
         rows = self._in_flight[0].rows
         return 1 - (sent_at + self._costs.latency(rows) - now) / self._costs.period(rows)
 
+    def progress(self, now: float) -> Iterator[float]:
+        """An estimate of how much of its way through the pipeline each batch has gone."""
+        for batch_id, sent_at in self._sent_at.items():
+            rows = self._in_flight[batch_id - self._next_id].rows
+            yield (now - sent_at) / self._costs.latency(rows)
+
     def receive(self, batch_id: int, result: StepResult, now: float) -> ScheduledBatch | None:
         """Returns the result's batch, unless that has been cancelled."""
         if (sent_at := self._sent_at.pop(batch_id, None)) is None:

@@ -78,7 +78,7 @@ class DraftEngine:
         requests = policy.model_users(running)
         awaited = policy.awaited(requests)
         wanted = list(dict.fromkeys(awaited + policy.drafted_ahead(requests)))
-        twice = set(policy.drafted_ahead(requests, 1) if not draft.shares_device else ())
+        twice = set(policy.drafted_ahead(requests, 1) if draft.stage is None else ())
         if draft.costs.transit > _ROUND_TRIP_SHARE * policy.draft_seconds:
             twice.update(policy.awaited(requests, 1), policy.drafted_ahead(requests, 1))
         while batch := scheduler.next_batch(wanted, twice, now >= self._prefills_from):
@@ -96,7 +96,7 @@ class DraftEngine:
             self._steps_from = now + _RETRY_SECONDS
         elif is_step(scheduled):
             draft.missed_steps = 0
-        elif draft.shares_device:
+        elif draft.stage is not None:
             seconds = min(sum(result.seconds), now - self._busy_since)
             self._prefills_from = now + seconds * (1 / _PREFILL_SHARE - 1)
         self.scheduler.synchronize()

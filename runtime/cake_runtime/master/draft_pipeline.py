@@ -84,7 +84,7 @@ class DraftPipeline:
         if workers != topology.workers:
             topology.replace(workers)
         if draft := self._policy.draft:
-            draft.shares_device = bool(served.route.hosts_sharing_with(self.pipeline.route))
+            draft.stage = served.route.device_shared_with(self.pipeline.route)
 
     def _workers(self) -> list[WorkerEntry]:
         if host := self._served.topology.draft_host:

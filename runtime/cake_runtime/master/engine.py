@@ -225,6 +225,11 @@ class Engine:
         if self._refill:
             self._refill.cancel()
         now, scheduler = _now(), self.scheduler
+        if self._draft and self._dispatcher and (speculation := scheduler.speculation).pipelines:
+            # The middle of a draft step that begins now.
+            speculation.observe_progress(
+                self._dispatcher.progress(now + speculation.draft_seconds / 2)
+            )
         awaited_until = self._draft.step(scheduler.running, now) if self._draft else 0
         if self._waits_for_masks() or not (dispatcher := self._dispatcher):
             return

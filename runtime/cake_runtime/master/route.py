@@ -132,6 +132,12 @@ class Route:
         names = (name for name, device in self._links.devices.items() if device.id in ids)
         return {self._members[name].entry.host.partition("/")[0] for name in names}
 
+    def device_shared_with(self, other: "Route") -> int | None:
+        """Which of this route's devices, in the order of its stages, the other route uses too."""
+        ids, devices = {device.id for device in other._links.devices.values()}, self._links.devices
+        used = dict.fromkeys(devices[name].id for name in (self.layout.hops if self.layout else ()))
+        return next((index for index, id in enumerate(used) if id in ids), None)
+
     @property
     def _idle(self) -> list[str]:
         return [name for name in self._members if self.layout and name not in self.layout.hops]

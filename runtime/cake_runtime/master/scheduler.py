@@ -382,7 +382,7 @@ class Scheduler:
         index = -request.unsent
         guessed = request.guesses.tokens[index : index + 1] if index >= 0 else []
         most = min(most, self._limit(request) - request.sent - 2, batch.spare_logits - 1)
-        drafts = self.speculation.drafts(request, most, follows is not None)
+        drafts = self.speculation.drafts(request, most)
         if drafts and not self._kv.extend(request, request.sent + 1 + len(drafts)):
             drafts = []
         batch.add(request, (guessed or request.tokens[-1:]) + drafts, 1 + len(drafts), follows)

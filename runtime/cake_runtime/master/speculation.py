@@ -5,7 +5,7 @@ greater. Both sides are measured, so speculation backs off under load and on sur
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from cake_runtime.master.guesses import DRAFT_MODEL, MAX_GUESSES, NGRAMS, Source, source_for
@@ -18,8 +18,6 @@ _FREE_ROWS = 1.5
 """In units of `BatchLimits.draft_rows`: a CPU takes about 1.3 steps for four rows."""
 _BATCH_CHANCE = 0.25
 """The chance that a speculative batch needs when every stage but one has a stream to serve."""
-_SHARED_PERIODS = 1.5
-"""Beside a stage, guesses for a later batch are not free, so the present one waits for more."""
 _DRAFT_SHARE = 0.12
 """Until a draft model's step has been timed, it counts as this share of the served model's."""
 _STALE_STEPS = 200
@@ -33,8 +31,8 @@ class DraftModel:
 
     costs: StepCosts
     context: int
-    shares_device: bool = True
-    """Whether its steps slow a stage down."""
+    stage: int | None = 0
+    """The index of the stage whose device it shares, if any."""
     is_answering: bool = True
     """While it is late or has failed, requests run as if there were none."""
     missed_steps: int = 0
@@ -52,11 +50,15 @@ class SpeculationPolicy:
     def reset(self, depth: int, limits: BatchLimits) -> None:
         self._depth, self._limits = max(depth, 1), limits
         self.costs = StepCosts(_FREE_ROWS * limits.draft_rows, self._depth)
-        self._streams = 0
+        self._streams, self._busy_stages = 0, set[int]()
         self._rows, self._tokens = Mean(1), Mean(1)
 
     def observe_load(self, streams: int) -> None:
         self._streams = streams
+
+    def observe_progress(self, shares: Iterable[float]) -> None:
+        """Takes how much of its way through the pipeline each batch in flight has gone."""
+        self._busy_stages = {min(int(share * self._depth), self._depth - 1) for share in shares}
 
     def observe_step(self, batch: ScheduledBatch, tokens: int) -> None:
         """Takes a decoding batch that was still wanted, and how many tokens it gave."""
@@ -98,17 +100,17 @@ class SpeculationPolicy:
             request.guesses.append(token, source)
             self.extend(request)
 
-    def drafts(self, request: Request, most: int, follows: bool = False) -> list[int]:
+    def drafts(self, request: Request, most: int) -> list[int]:
         """The guesses to verify in the request's next chunk, after that chunk's first token.
 
-        If the chunk `follows` one in flight, the worker drops them for free after a wrong guess.
+        If that token is a guess too, their cost matters only if it is right.
         """
         guesses, sent = request.guesses, 1 - request.unsent
         if not (guesses and self._takes_drafts(request)):
             return []
         least = max(self.costs.row / self._token_seconds, MIN_CHANCE)
         chances = guesses.chances()
-        if follows and sent < len(chances):
+        if 0 < sent < len(chances):
             least *= chances[sent - 1]
         count = sum(chance >= least for chance in chances)
         if state := request.logits_state:
@@ -160,16 +162,14 @@ class SpeculationPolicy:
 
     def drafted_ahead(self, requests: Sequence[Request], skipped: int = 0) -> list[Request]:
         """Those whose next guess is made while the stages work."""
-        is_shared = self._shares_device
-        if not (self.pipelines or (self._pipelined and not is_shared)):
+        stage = self.draft.stage if self.draft else None
+        # The first stage's device can either make guesses or verify them.
+        if stage == 0 or not (self.pipelines or (self._pipelined and stage is None)):
             return []
-        cost = self.draft_seconds * (2 if is_shared else 1)  # Both are slowed.
-        least = cost / self.costs.latency(1)
-        return [r for r in requests if self._next_chance(r, skipped) >= max(least, MIN_CHANCE)]
-
-    @property
-    def _shares_device(self) -> bool:
-        return self.draft is not None and self.draft.shares_device
+        least = max(self.draft_seconds / self.costs.latency(1), MIN_CHANCE)
+        if stage in self._busy_stages:  # Both would be slowed.
+            least = max(least, 2 * self.draft_seconds / self._token_seconds)
+        return [request for request in requests if self._next_chance(request, skipped) >= least]
 
     @property
     def _batch_streams(self) -> int:
@@ -186,8 +186,11 @@ class SpeculationPolicy:
         """The time that one more token in a batch saves."""
         rows = round(self._rows.value)
         seconds = self.costs.latency(rows)
-        if self.pipelines:  # The next batch would come much sooner.
-            seconds = self.costs.period(rows) * (_SHARED_PERIODS if self._shares_device else 1)
+        if self.pipelines:
+            # The next batch comes much sooner, unless its guesses must wait for a stage's device.
+            stage = self.draft.stage if self.draft else None
+            periods = 1 if stage is None else max(self._depth - stage, 1)
+            seconds = min(seconds, self.costs.period(rows) * periods)
         if self.draft:
             seconds += self.draft_seconds * max(rows / self._batch_streams - 1, 0)
         return seconds / self._tokens.value

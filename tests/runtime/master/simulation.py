@@ -172,7 +172,7 @@ class Cluster:
         model = draft_model(blocks, acceptance, self._window)
         self.draft = Stages(self.draft_engine, model, [device], step, row, self._costs[2])
         self.draft_engine.start(self.draft, blocks, 1, self._limits(blocks, 1))
-        self.engine.scheduler.speculation.draft.shares_device = beside is not None
+        self.engine.scheduler.speculation.draft.stage = beside
 
     def lose_draft(self):
         if self.draft:

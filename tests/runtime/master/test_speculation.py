@@ -117,6 +117,12 @@ def test_the_last_stage_drops_a_refuted_batch_and_so_leaves_its_device_to_the_dr
     assert run(**options)[0] > 1.03 * dropping
 
 
+@pytest.mark.parametrize(("beside", "least"), [(0, 0.99), (1, 1.05)])
+def test_pipelining_beside_a_stage_is_no_loss(beside, least):
+    options = {"draft": {"step": 0.01, "beside": beside}, "stages": 2, "step": 0.05, "row": 0.002}
+    assert run(pipelined_speculation=False, **options)[0] > least * run(**options)[0]
+
+
 def test_ngram_guesses_are_pipelined_too(monkeypatch):
     monkeypatch.setattr("tests.runtime.fakes.next_token", lambda text: len(text) % 50)
     options = FOUR | {"speculation": True, "count": 500}

@@ -25,7 +25,7 @@ async def test_a_request_overrides_a_flag_which_overrides_the_generation_config(
     assert explicit.sampling == SamplingParams(0.5, 0.8, 9, seed=0)
     for chunk, penalty in (defaulted, 1.5), (explicit, 2):
         assert chunk.steering.repetition_penalty == penalty
-        assert chunk.steering.penalised([ord("d")]) == list(b"cd")
+        assert list(chunk.steering.penalised([ord("d")])) == list(b"cd")
     assert plain.sampling is plain.steering is None
 
 

@@ -9,6 +9,7 @@ import torch
 
 from cake_planner.layers import LayerRange
 from cake_planner.model.memory import workload
+from cake_planner.schema.feature_levels import FeatureLevel
 from cake_runtime.batch import Chunk, LogitsParams, StepResult
 from cake_runtime.link.connection import MASTER_PATH, dial
 from cake_runtime.link.messages import Activations, Assignment, DeviceReport, Forward, Hop, Loaded
@@ -45,6 +46,11 @@ def test_an_engine_needs_no_event_loop_and_ignores_the_batches_of_an_earlier_rou
         engine.resume(8, 1, lambda batch, chunks: sent.append(batch))
     engine.settle(0, "broken")
     assert sent == [0, 1] and not request.finish
+
+
+def test_steering_gives_a_list_and_a_dict():
+    params = LogitsState([4, 2], LogitsSettings({7: 1.0}, repetition_penalty=2)).steering()
+    assert (params.seen, params.bias | {1: 0}) == ([4, 2], {7: 1.0, 1: 0})
 
 
 def test_a_scheduler_takes_another_pool():
@@ -160,7 +166,7 @@ async def test_a_worker_serves_a_runner_of_the_release(runner):
             while not hasattr(message := await link.receive(), "batch") and message != Loaded(
                 EPOCH
             ):
-                pass
+                assert getattr(message, "feature_level", 0) < FeatureLevel.SPECULATION
             return message
 
         await answer(Assignment(EPOCH, hops, workload(SHAPE, dtype="float32"), 4, True))

@@ -230,7 +230,7 @@ RENAMES = Renames(
             "remember": "cache_block",
             "cached": "find_cached_prefix",
         },
-        "master.logits_state:LogitsState": {"steering": "params"},
+        "master.logits_state:LogitsState": {"steering": "compat.master:state_steering"},
         "master.ngram_proposer:NgramProposer": {"propose": "compat.master:proposer_propose"},
         "master.pipeline:Pipeline": {"demand": "serving_config"},
         "master.route:Route": {"whole": "ready", "was_whole": "was_ready"},

@@ -4,16 +4,17 @@ Each calls the base class's new method, since a subclass's may lead back to the 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from cake_planner.deprecation import when_overridden
-from cake_runtime.batch import Chunk, StepResult
+from cake_runtime.batch import Chunk, LogitsParams, StepResult
 from cake_runtime.compat.results import as_list, as_result
 from cake_runtime.link.messages import SendStamp
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.first_stage import FirstStage
 from cake_runtime.master.limits import BatchLimits
+from cake_runtime.master.logits_state import LogitsState
 from cake_runtime.master.ngram_proposer import NgramProposer
 from cake_runtime.master.scheduler import Request, Scheduler
 
@@ -29,6 +30,17 @@ def _match(self: Any, tokens: Sequence[int], guesses: Sequence[int], most: int) 
 def proposer_propose(self: NgramProposer, tokens: Sequence[int], most: int) -> list[int]:
     length, following = NgramProposer.match(self, tokens, (), most)
     return list(map(ord, following[: _DRAFTS_BY_MATCH[length]]))
+
+
+def _params(self: Any, *guesses: object) -> Any:
+    return self.steering()
+
+
+# An override knows nothing of guesses, so its request gets none.
+@when_overridden(params=_params, masked=lambda self, guesses: 0)
+def state_steering(self: LogitsState) -> LogitsParams:
+    params = LogitsState.params(self)
+    return replace(params, seen=list(params.seen), bias=dict(params.bias))
 
 
 def _update(self: Any, result: StepResult) -> Any:

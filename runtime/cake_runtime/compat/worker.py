@@ -106,6 +106,7 @@ class _ReleasedRunner(StageRunner[Compute, Download]):
     """Today's interface, around a `Runner`."""
 
     async_scheduling = False  # 0.1.0 never ran a step past the end of a reply.
+    takes_deltas = False
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._phases = runner, phases_of(runner)

@@ -129,10 +129,7 @@ class ScheduledBatch:
         if request.window_table:
             chunk.window_blocks = request.window_table.through(request.sent)
         if state := request.logits_state:
-            if pending or (chunk.drafts and state.has_grammar):
-                chunk.steering = state.params(pending, chunk.drafts)
-            elif samples:  # A subclass that was written for release 0.1.0 takes no arguments.
-                chunk.steering = state.params()
+            chunk.steering = state.params(pending, chunk.drafts) if samples else None
             chunk.scoring = state.scoring(start, request.sent)
             self.scored += chunk.scored
         self.chunks.append(chunk)

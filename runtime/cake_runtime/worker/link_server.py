@@ -16,7 +16,7 @@ import msgspec
 from aiohttp import web
 
 from cake_planner.errors import CakeError
-from cake_planner.schema.feature_levels import FEATURE_LEVEL
+from cake_planner.schema.feature_levels import FEATURE_LEVEL, FeatureLevel
 from cake_runtime.link import connection
 from cake_runtime.link.connection import (
     DRAFT_PREFIX,
@@ -194,7 +194,7 @@ class WorkerServer:
                 *(self._name, self._own_shape, self._describe(), self._card_count),
                 async_scheduling=self._runner.async_scheduling,
                 prefetch=True,
-                feature_level=FEATURE_LEVEL,
+                feature_level=FEATURE_LEVEL if self._runner.takes_deltas else FeatureLevel.GATEWAY,
                 process=self._process,
             )
         )

@@ -35,6 +35,8 @@ class StageRunner(ABC, Generic[Input, Output]):
     """How activations pass to and from the worker's other cards. None is through the host."""
     async_scheduling = True
     """Whether the master may send a step before it has seen the previous step's tokens."""
+    takes_deltas = True
+    """Whether its chunks may hold arrays in place of lists, and a mask for each draft token."""
     lost_paths: Mapping[str, str] = MappingProxyType({})
     """Each fast path that the last load had to do without, with the cause."""
     identity: Mapping[str, str] = MappingProxyType({})

@@ -113,7 +113,7 @@ class _Worker:
         self._workload = memory.Workload(batches.CONTEXT, batches.STREAMS, *types)
         self._blocks = memory.needed_blocks(self._workload)
         _reset_device(self._device)
-        self._left_by_other_tests = torch.cuda.memory_reserved(self._device)
+        self._left_by_other_tests = stub.used_memory(self._device)
         self.stage, self.faults = None, []
 
     def serve(self, layers):

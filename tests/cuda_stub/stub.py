@@ -38,6 +38,12 @@ def take_faults():
     return list(dict.fromkeys(_library.stub_take_faults().decode().splitlines()))
 
 
+def used_memory(device):
+    """Unlike torch's count, it includes what was allocated from the driver directly."""
+    take_peak(device)
+    return take_peak(device)
+
+
 def take_peak(device):
     return _library.stub_take_peak(device.index)
 

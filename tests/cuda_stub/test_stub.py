@@ -183,9 +183,8 @@ def test_a_replay_of_freed_memory(target):
 
 def test_the_peak_leaves_out_what_torch_only_caches():
     torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
+    before = stub.used_memory(CARD)
     stub.limit_memory(CARD, before + 2 * SEGMENT)
-    stub.take_peak(CARD)
     for size in SEGMENT, 2 * SEGMENT:
         tensor(size)
     assert stub.take_peak(CARD) == before + 2 * SEGMENT

@@ -142,6 +142,36 @@ class StepResult:
     """By index into the batch's chunks, for those with `scoring`."""
     seconds: Sequence[float] = field(default=(), compare=False)
     """How long each stage took. It is empty if a worker is too old to say."""
+    vectors: list[bytes] = field(default_factory=list)
+    """From a pooling model, in place of tokens: float32 numbers for each chunk."""
+
+
+@dataclass(frozen=True, slots=True)
+class ImageSpan:
+    """The positions of a prompt that take the features of one image, or of one tile of it.
+
+    Those are the positions whose token is the image token. Others may lie between them.
+    """
+
+    start: int
+    end: int
+    digest: bytes
+    """A hash of `data`."""
+    data: bytes = field(default=b"", repr=False, compare=False)
+    """The vision tower's input, which only the first stage gets. `image_inputs.py` describes it."""
+    columns: int = 0
+    """Under M-RoPE, the tokens in each row of the image. With 0, positions count on as in text."""
+    bidirectional: bool = False
+    """Whether its tokens all see each other. It must then lie within one chunk."""
+
+    def with_data(self, by_digest: Mapping[bytes, bytes]) -> "ImageSpan":
+        return replace(self, data=by_digest.get(self.digest, b""))
+
+    @property
+    def rope_shift(self) -> int:
+        """What it adds to the RoPE positions after it, since it takes up only its longer side."""
+        tokens = self.end - self.start
+        return max(self.columns, tokens // self.columns) - tokens if self.columns else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +216,14 @@ class Chunk:
     chunk is sent whole."""
     speculative: bool = False
     """Whether the first token is a guess, which the request's previous chunk verifies."""
+    adapter: int = 0
+    """The number of the request's LoRA adapter, counted from 1. With 0, it has none."""
+    images: Sequence[ImageSpan] = ()
+    """Those that overlap the chunk, in order."""
+    rope_shift: int = 0
+    """The sum of `ImageSpan.rope_shift` over the images that end before the chunk."""
+    second_segment: int = 0
+    """For a pair of texts, the position from which the token type is 1. With 0, there is none."""
 
     @property
     def end(self) -> int:

@@ -52,6 +52,10 @@ class Workload:
     """The fewest tokens that the KV cache holds. 0 means `context` for each concurrent request."""
     expert_offload: bool = False
     """Whether the experts that a GPU has no room for stay in its host's memory."""
+    images: bool = False
+    """Whether the first stage holds the model's vision tower."""
+    adapter_weights: int = 0
+    """The most numbers that the LoRA adapters together add to one layer."""
 
 
 def workload(
@@ -105,7 +109,8 @@ def workload(
 
 
 def layer_bytes(shape: ModelShape, workload: Workload, index: int = 0) -> int:
-    return shape_bytes(shape.layer_at(index), workload)
+    adapters = workload.adapter_weights * DTYPE_BYTES[workload.dtype]
+    return shape_bytes(shape.layer_at(index), workload) + adapters
 
 
 def expert_bytes(shape: ModelShape, workload: Workload, index: int) -> int:
@@ -144,7 +149,14 @@ def weight_bytes(shape: ModelShape, workload: Workload, segments: Segments) -> i
     layers = sum(
         layer_bytes(shape, workload, i) * count for i, count in _layer_kinds(shape, segments)
     )
-    return layers + embedding + head + final_norm
+    return layers + embedding + head + final_norm + embeds * vision_bytes(shape, workload)
+
+
+def vision_bytes(shape: ModelShape, workload: Workload) -> int:
+    """What the vision tower adds to the first stage. A CPU computes it in float32."""
+    if not (workload.images and shape.vision):
+        return 0
+    return shape.vision.weights * DTYPE_BYTES[workload.dtype] + 4 * shape.vision.activations
 
 
 def block_bytes(shape: ModelShape, workload: Workload, segments: Segments) -> int:

@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +20,8 @@ from cake_planner.model.parameters import FINAL_NORM as FINAL_NORM
 from cake_planner.model.parameters import HEAD as HEAD
 from cake_planner.model.parameters import Parameter, is_matrix, parameters_of
 from cake_planner.model.refusals import not_served
+from cake_planner.model.vision import VISION, vision_shape
+from cake_planner.model.vision import VisionShape as VisionShape
 from cake_planner.schema.feature_levels import FeatureLevel
 
 MAX_LAYER_KINDS = 128
@@ -49,6 +51,17 @@ class LayerShape(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True
     """The float32 numbers that a recurrent layer keeps per request, in place of a KV cache."""
     experts: "LayerShape | None" = None
     """The part of the matrices that are routed experts. An older runtime does not report it."""
+
+
+class PoolingShape(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):
+    """Describes a model that gives a vector or a score for each input, and no text."""
+
+    task: Literal["embed", "rerank"]
+    dimensions: _Count
+    """The length of a result, which is 1 for a score."""
+    encoder: bool = False
+    """Whether tokens see later ones, so that an input is one chunk and needs no KV cache."""
+    mode: Literal["cls", "mean", "max", "lasttoken"] = "lasttoken"
 
 
 class ModelShape(msgspec.Struct, rename="camel", frozen=True, kw_only=True, omit_defaults=True):
@@ -91,6 +104,8 @@ class ModelShape(msgspec.Struct, rename="camel", frozen=True, kw_only=True, omit
     """Like `pattern`, for `caches`."""
     short_context: _Count = 0
     """Under LongRoPE, a request that grows beyond this is computed again with other angles."""
+    pooling: PoolingShape | None = None
+    vision: VisionShape | None = None
 
     def __post_init__(self) -> None:
         patterns = (self.pattern, 1 + len(self.other_kinds)), (self.cache_pattern, len(self.caches))
@@ -121,6 +136,8 @@ class ModelShape(msgspec.Struct, rename="camel", frozen=True, kw_only=True, omit
 
     def at_level(self, feature_level: int) -> "ModelShape":
         """The model as a runtime of this feature level serves it."""
+        if feature_level < FeatureLevel.ADAPTERS and self.vision:
+            return replace(self, vision=None).at_level(feature_level)
         if feature_level >= FeatureLevel.KV_CACHE_SPECS or not self.caches:
             return self
         first, *others = (replace(kind, experts=None) for kind in (self.layer, *self.other_kinds))
@@ -134,17 +151,19 @@ class ModelShape(msgspec.Struct, rename="camel", frozen=True, kw_only=True, omit
             short_context=0,
         )
 
-    def parts(self, ranges: Iterable[LayerRange]) -> list[str]:
+    def parts(self, ranges: Iterable[LayerRange], images: bool = False) -> list[str]:
         """The modules that a stage with these layers holds.
 
-        The first layer also needs the embedding, and the last needs the final norm and the LM head.
+        The first layer also needs the embedding, and for `images` the vision tower. The last needs
+        the final norm and the LM head.
         """
         indices = sorted({index for layers in ranges for index in layers.indices})
         tensors = [EMBEDDING] if 0 in indices else []
         if self.layer_count - 1 in indices:
             tensors += [FINAL_NORM, EMBEDDING if self.tied else HEAD]
         ends = dict.fromkeys(name.removesuffix(".weight") for name in tensors)
-        return [*(f"model.layers.{index}" for index in indices), *ends]
+        tower = [VISION] if images and self.vision and 0 in indices else []
+        return [*(f"model.layers.{index}" for index in indices), *ends, *tower]
 
 
 class Inspection(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -228,6 +247,7 @@ def model_shape(checkpoint: Checkpoint) -> ModelShape:
         caches=caches,
         cache_pattern=cache_pattern,
         short_context=config.short_context,
+        vision=vision_shape(checkpoint),
     )
 
 

@@ -23,6 +23,8 @@ class FeatureLevel(IntEnum):
     SPECULATION = 5
     """`--draft` and `--tensor-parallel` exist. Workers drop cancelled batches, time their steps,
     and take a step as what has changed."""
+    ADAPTERS = 6
+    """`--adapter` exists. Workers apply LoRA adapters, read images and pool hidden states."""
 
 
 FEATURE_LEVEL = int(max(FeatureLevel))

@@ -10,6 +10,7 @@ LINK_PORT = 10128
 PROBE_PORT = 10129
 
 MasterState = Literal["connecting", "loading", "ready", "failed", "draining"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 class WorkerStatus(msgspec.Struct, rename="camel", kw_only=True):
@@ -92,6 +93,13 @@ class MasterStatus(msgspec.Struct, rename="camel", kw_only=True):
     """What must be equal for another master to go on with this one's replies."""
     draft: "MasterStatus | None" = None
     """The draft model, whose state does not affect the master's."""
+    task: Task = "generate"
+    adapters: list[str] = []
+    """The names of the LoRA adapters, which a request gives as its `model`."""
+    images: bool = False
+    """Whether the first stage holds a vision tower."""
+    notes: list[str] = []
+    """What the checkpoint offers and the master does not serve, with the way out."""
 
 
 def topology_digest(text: str) -> str:

@@ -32,6 +32,8 @@ class ModelEntry(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True
     """Why no master is ready. A request that has waited too long gets it in its error."""
     failed: bool = False
     """Whether waiting is useless, so that new requests get `message` at once."""
+    adapters: tuple[str, ...] = ()
+    """The names of its LoRA adapters, so that a request for one wakes the model."""
 
 
 class RoutingTable(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):

@@ -47,11 +47,14 @@ def api_app(
     key_file: ApiKeyFile | None = None,
     strict: bool = False,
     cors_origins: Sequence[str] = (),
+    image_hosts: Sequence[str] = (),
 ) -> web.Application:
     telemetry = telemetry or Telemetry("cake-master", TelemetrySettings.of({}))
     register_pipeline_metrics(telemetry.meter, pipeline)
     register_speculation_metrics(telemetry.meter, engine.scheduler.speculation.outcomes)
-    service = GenerationService(pipeline, engine, tokenizer, defaults, telemetry, strict)
+    service = GenerationService(
+        pipeline, engine, tokenizer, defaults, telemetry, strict, image_hosts
+    )
     hostname, process = socket.gethostname(), secrets.token_hex(8)
 
     async def health(_: web.Request) -> web.Response:

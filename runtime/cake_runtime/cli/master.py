@@ -209,6 +209,7 @@ class MasterProcess:
             key_file,
             settings.strict,
             settings.cors_origin or (),
+            settings.image_host or (),
         )
         tune_gc_for_streaming()
         url = f"http://{address_of(listener)}/v1"

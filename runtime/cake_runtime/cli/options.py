@@ -277,6 +277,14 @@ class MasterOptions:
         bool, _serving("Refuse a request with a parameter that would be ignored.", "--strict")
     ] = False
     cors_origin: CorsOrigins = None
+    image_host: Annotated[
+        list[str] | None,
+        _security(
+            "Fetch image URLs from this host, such as images.example.com. Repeat it for several. "
+            "Without it, images must be data URLs.",
+            metavar="HOST",
+        ),
+    ] = None
     draft: Annotated[
         str | None,
         _model(

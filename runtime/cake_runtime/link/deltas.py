@@ -4,14 +4,21 @@ The master encodes a delta once, and each stage applies it and passes the same b
 here are arrays on the wire, so a field may only be added at the end, with a default.
 """
 
-from collections.abc import Iterable, MutableSequence
+from collections.abc import Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Annotated, Any
 
 import msgspec
 
-from cake_runtime.batch import Chunk, LogitsParams, PromptScoring, SamplingParams, TraceContext
+from cake_runtime.batch import (
+    Chunk,
+    ImageSpan,
+    LogitsParams,
+    PromptScoring,
+    SamplingParams,
+    TraceContext,
+)
 from cake_runtime.bias import Bias
 from cake_runtime.link.messages import MAX_REMEMBERED, Delta, encode
 
@@ -37,6 +44,11 @@ class ChunkDelta(msgspec.Struct, array_like=True, gc=False):
     window_blocks: tuple[_Count, Splice] | None
     """The splice applies once that many blocks have left the table's start."""
     speculative: bool = False
+    adapter: _Count = 0
+    rope_shift: _Int32 = 0
+    second_segment: _Count = 0
+    images: Sequence[ImageSpan] = ()
+    """They lack their data, which is in `Forward.images`."""
 
 
 class Settings(msgspec.Struct, array_like=True, gc=False):
@@ -136,6 +148,10 @@ def _chunk_delta(request: int, sent: _Sent, chunk: Chunk) -> ChunkDelta:
         _splice(sent.blocks, chunk.blocks),
         window,
         chunk.speculative,
+        chunk.adapter,
+        chunk.rope_shift,
+        chunk.second_segment,
+        chunk.images and [replace(image, data=b"") for image in chunk.images],
     )
 
 

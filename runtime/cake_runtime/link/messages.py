@@ -253,6 +253,8 @@ class Forward(_Message, tag="Forward", frozen=True):
     """In place of `chunks`, if every worker is at `FeatureLevel.SPECULATION`."""
     dropped: bool = False
     """There is nothing to compute, but every later stage still needs the delta."""
+    images: dict[bytes, bytes] = {}
+    """For the first stage alone: the data of the delta's images, by digest."""
 
 
 class Cancel(_Message, tag="Cancel", frozen=True):
@@ -272,13 +274,15 @@ class Sampled(_Message, tag="Sampled", frozen=True):
     prompt_scores: dict[int, PromptScores] | None = None
     """The answers to `Chunk.scoring`, by chunk."""
     seconds: list[_Seconds] = []
+    vectors: list[bytes] = []
 
     @classmethod
     def of(
         cls, batch: Forward, result: StepResult, stamp: SendStamp | None, seconds: list[float]
     ) -> "Sampled":
         scores, prompt_scores = result.logprobs or None, result.prompt_logprobs or None
-        return cls(batch.epoch, batch.batch, result.tokens, scores, stamp, prompt_scores, seconds)
+        rest = stamp, prompt_scores, seconds, result.vectors
+        return cls(batch.epoch, batch.batch, result.tokens, scores, *rest)
 
 
 class BatchFailed(_Message, tag="BatchFailed", frozen=True):

@@ -27,7 +27,10 @@ class FirstStage:
         """The result comes back on the last stage's link, to `Route._handle_message`."""
         stamp = SendStamp(MASTER, time.time_ns()) if any(chunk.trace for chunk in chunks) else None
         whole, delta = ([], self._encoder.encode(chunks)) if self.stages else (chunks, None)
-        self.link.send(Forward(self.epoch, batch_id, 0, whole, stamp=stamp, delta=delta))
+        images = {image.digest: image.data for chunk in chunks for image in chunk.images}
+        self.link.send(
+            Forward(self.epoch, batch_id, 0, whole, stamp=stamp, delta=delta, images=images)
+        )
 
     def cancel(self, batch_ids: list[int]) -> None:
         """A result may still come for each."""

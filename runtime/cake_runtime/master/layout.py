@@ -13,6 +13,7 @@ import msgspec
 from cake_planner.batching import MAX_BATCH_TOKENS
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
+from cake_planner.model.adapters import AdapterInfo
 from cake_planner.model.families import OVERFLOW_FLOAT16
 from cake_planner.model.memory import Workload, gib, needed_blocks, window_blocks
 from cake_planner.model.shape import ModelShape
@@ -61,6 +62,8 @@ class ServingConfig:
     """Whether the KV cache takes all the memory that is left on a GPU of its own."""
     draft_bytes: int = 0
     """The draft model's memory, which is set aside on the device of the worker that has `draft`."""
+    adapters: tuple[AdapterInfo, ...] = ()
+    """`Chunk.adapter` counts these from 1."""
 
 
 @dataclass(frozen=True)

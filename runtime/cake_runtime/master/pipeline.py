@@ -79,6 +79,10 @@ class Pipeline:
         return self._engine.context or self.serving_config.workload.context
 
     @property
+    def takes_images(self) -> bool:
+        return (self._present.route.layout or self.serving_config).workload.images
+
+    @property
     def ready_routes(self) -> int:
         """How many routes have been ready so far, however briefly."""
         return self._earlier_ready_routes + self._present.route.was_ready
@@ -107,7 +111,10 @@ class Pipeline:
         status.recovering = self.ready_routes > 0 and not (self.ready or self.draining)
         status.model, status.feature_level = self._model, FEATURE_LEVEL
         status.dtype = (self._present.route.layout or self.serving_config).workload.dtype
-        status.context = self.context
+        status.context, status.images = self.context, self.takes_images
+        status.adapters = [adapter.name for adapter in self.serving_config.adapters]
+        pooling = self.serving_config.shape.pooling
+        status.task = pooling.task if pooling else "generate"
         self._engine.report(status)
         status.draft = self.draft.status() if self.draft else None
         status.next_route = self._next.status() if self._next and self.ready else None

@@ -54,6 +54,8 @@ class Request:
     guesses: Guesses = field(default_factory=Guesses)
     number: int = field(default_factory=count(1).__next__)
     """It tells the stages which chunks belong together."""
+    adapter: int = 0
+    """See `Chunk.adapter`."""
 
     @property
     def unsent(self) -> int:
@@ -125,7 +127,7 @@ class ScheduledBatch:
             tokens, start, blocks, samples, request.sampling, request.state_slot, follows=follows
         )
         chunk.long_rope, chunk.request = request.long_rope, request.number
-        chunk.speculative = self.speculative
+        chunk.speculative, chunk.adapter = self.speculative, request.adapter
         if request.window_table:
             chunk.window_blocks = request.window_table.through(request.sent)
         if state := request.logits_state:

@@ -278,7 +278,9 @@ class Route:
             case Sampled(self._epoch, batch, tokens, scores, stamp, prompt_scores, seconds):
                 # An older worker adds no time, and drops those of the stages before it.
                 seconds = seconds if len(seconds) == len(self._entries) else []
-                result = StepResult(tokens, scores or {}, None, prompt_scores or {}, seconds)
+                result = StepResult(
+                    tokens, scores or {}, None, prompt_scores or {}, seconds, message.vectors
+                )
                 self._engine.handle_result(batch, result, stamp)
             case BatchFailed(self._epoch, batch, error):
                 self._engine.handle_result(batch, StepResult(error=f"{status.name}: {error}"))

@@ -1,6 +1,6 @@
 """The reference backend: plain torch on any device. Faster backends replace some of its pieces."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from cake_runtime.model.experts import RunExperts
 from cake_runtime.model.formats import keep_quantized
 from cake_runtime.model.forward_batch import ForwardBatch
 from cake_runtime.model.kv_cache import LayerKVCache
+from cake_runtime.model.lora import Adapter, AddLora, add_lora
 from cake_runtime.model.matrix import MATRICES, Matrix
 from cake_runtime.model.meta_model import EMBEDDING, HEAD, MetaModel
 from cake_runtime.model.recurrent import Advance, RecurrentState, advance
@@ -48,6 +49,7 @@ class Backend:
         self.quantization = quantization
         self.attend: Attend = attend
         self.advance: Advance = advance
+        self.add_lora: AddLora = add_lora
         self.run_experts: RunExperts | None = None
         """Runs the experts of stock layers as a grouped matmul. With None, they run one by one."""
         self.lost_paths: dict[str, str] = {}
@@ -80,6 +82,12 @@ class Backend:
         if self.group:
             sum_outputs(module, self.group)
         return module
+
+    def with_adapters(
+        self, parts: Mapping[str, Any], adapters: Sequence[Adapter]
+    ) -> Mapping[str, Any]:
+        """Returns the parts with these LoRA adapters, and with none that they had before."""
+        return parts
 
     def segment(
         self,

@@ -41,6 +41,8 @@ class Rope:
     query_growth: float = 0.0
     """Each query is also scaled by `1 + query_growth * log(1 + position // period)`."""
     period: int = 1
+    axes: Tensor | None = None
+    """Under M-RoPE, which of the three `ForwardBatch.rope_positions` each pair takes, as int32."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,8 @@ class Attention:
     """It is like the norms of the queries and keys, but its weight is all ones."""
     keys_as_values: bool = False
     """If true, `qkv` has no rows for values, and `value_norm` takes the keys' projection."""
+    causal: bool = False
+    """If true, the layer ignores `ForwardBatch.last_keys`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +104,32 @@ class Router:
 
 
 @dataclass(frozen=True, slots=True)
+class Lora:
+    """Every adapter's update to one matrix, which may be several projections end to end.
+
+    For a row with adapter n > 0, each projection p adds `b[n - 1, own] @ (a[n - 1, p] @ input)` to
+    its `own` features, which are `bounds[p]:bounds[p + 1]`. Both tensors have the weights' dtype,
+    and are padded with zeros. `b` includes the adapter's scale.
+    """
+
+    a: Tensor
+    """[adapters, projections, rank, columns]. The rank is a multiple of 8."""
+    b: Tensor
+    """[adapters, features, rank]."""
+    bounds: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LayerLoras:
+    """The updates to the matrices of a layer's attention and of its dense MLP."""
+
+    qkv: Lora | None = None
+    output: Lora | None = None
+    up: Lora | None = None
+    down: Lora | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class DecoderLayer:
     attention_norm: Norm | None
     attention: Attention
@@ -111,6 +141,7 @@ class DecoderLayer:
     residual_scale: float
     parallel: bool
     output_scale: float = 1.0
+    loras: LayerLoras = LayerLoras()
 
 
 @dataclass(frozen=True, slots=True)

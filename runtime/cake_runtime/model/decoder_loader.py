@@ -74,7 +74,7 @@ def decoder_of(meta_model: MetaModel, parts: Mapping[str, Any], layers: LayerRan
     if layers.first == 0:
         scale = getattr(meta_model.module(EMBEDDING), "scalar_embed_scale", 1)
         embedding = Embedding(parts[EMBEDDING], config.embedding_multiplier if granite else scale)
-    if layers.last == meta_model.layer_count - 1:
+    if meta_model.has_head(layers):
         scale = getattr(meta_model.skeleton, "logit_scale", 1)
         head = Head(
             norm=parts[NORM],

@@ -12,8 +12,17 @@ from torch import Tensor
 from cake_planner.batching import BLOCK_TOKENS
 from cake_runtime.batch import Chunk
 
-_SPANS, _WINDOW_SPANS = 4, 9
+_SPANS, _WINDOW_SPANS, _OPTIONAL = 4, 9, slice(10, 13)
 """Their places among the tensors of a `ForwardBatch`."""
+
+
+class ImageFeatures(NamedTuple):
+    """What the vision tower gives the first stage's rows."""
+
+    rows: Tensor
+    features: Tensor
+    """[depth, len(rows), hidden], in the activations' dtype. The first replaces the rows' scaled
+    embeddings. Any later one, at index i, is added to the hidden state before layer i."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +47,17 @@ class ForwardBatch:
     window_slot_mapping: Tensor | None = None
     """This and `window_spans` are for the windowed layers; see `windowed`."""
     window_spans: Tensor | None = None
+    adapters: Tensor | None = None
+    """For each row, its `Chunk.adapter`. It is None if no row has an adapter."""
+    rope_positions: Tensor | None = None
+    """Under M-RoPE, each row's time, height and width, as [rows * 3]. It is None if all three are
+    the row's position."""
+    last_keys: Tensor | None = None
+    """For each row, the last position that it sees. It is None if no row sees a later one."""
     table_offsets: Sequence[int] = ()
     """Each chunk's offset from `spans`, for the host."""
     window_table_offsets: Sequence[int] = ()
+    image_features: ImageFeatures | None = None
 
     @property
     def long_rope_rows(self) -> Tensor:
@@ -90,6 +107,7 @@ class PackedBatch(NamedTuple):
         (slot_mapping, spans), state_slots = paged, array("i", (chunk.slot for chunk in chunks))
         columns = [tokens, positions, slot_mapping, sample_rows, spans, block_tables, state_slots]
         columns += long_rope, *windowed
+        columns += _adapters(chunks), _rope_positions(chunks), _last_keys(chunks)
         return cls(sum(columns, array("i")), [len(column) for column in columns])
 
     def on(self, device: torch.device, chunks: Sequence[Chunk] = ()) -> ForwardBatch:
@@ -104,7 +122,45 @@ class PackedBatch(NamedTuple):
             for row, length, start in zip(spans[0::4], spans[1::4], spans[2::4], strict=True)
         ]
         fields: list[Any] = [*packed.split(self.sizes), spans[3::4], window_spans[3::4]]
+        fields[_OPTIONAL] = (tensor if len(tensor) else None for tensor in fields[_OPTIONAL])
         return ForwardBatch(chunks, *fields)
+
+
+def _adapters(chunks: Sequence[Chunk]) -> "array[int]":
+    adapters = array("i")
+    for chunk in chunks if any(chunk.adapter for chunk in chunks) else ():
+        adapters.extend([chunk.adapter] * len(chunk.tokens))
+    return adapters
+
+
+def _rope_positions(chunks: Sequence[Chunk]) -> "array[int]":
+    positions = array("i")
+    if not any(c.rope_shift or any(image.columns for image in c.images) for c in chunks):
+        return positions
+    for chunk in chunks:
+        shift, position = chunk.rope_shift, chunk.start
+        for image in (image for image in chunk.images if image.columns):
+            positions.extend(p + shift for p in range(position, image.start) for _ in range(3))
+            first, position = image.start + shift, min(image.end, chunk.end)
+            for index in range(max(chunk.start - image.start, 0), position - image.start):
+                row, column = divmod(index, image.columns)
+                positions.extend((first, first + row, first + column))
+            shift += image.rope_shift
+        positions.extend(p + shift for p in range(position, chunk.end) for _ in range(3))
+    return positions
+
+
+def _last_keys(chunks: Sequence[Chunk]) -> "array[int]":
+    last_keys = array("i")
+    if not any(image.bidirectional for chunk in chunks for image in chunk.images):
+        return last_keys
+    for chunk in chunks:
+        row = len(last_keys) - chunk.start
+        last_keys.extend(range(chunk.start, chunk.end))
+        for image in (image for image in chunk.images if image.bidirectional):
+            ends = array("i", [image.end - 1] * (image.end - image.start))
+            last_keys[row + image.start : row + image.end] = ends
+    return last_keys
 
 
 def _page(

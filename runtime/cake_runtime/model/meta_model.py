@@ -147,10 +147,14 @@ class MetaModel:
             path = path.replace("mlp.", "block_sparse_moe.")
         return f"{part}.{path}"
 
+    def has_head(self, layers: LayerRange) -> bool:
+        """Whether the final norm and the LM head follow these layers."""
+        return layers.last == self.layer_count - 1
+
     def part_names(self, layers: LayerRange) -> list[str]:
         """Returns the checkpoint's names of the modules that a range of layers needs."""
         before = [EMBEDDING] if layers.first == 0 else []
-        after = [NORM, self.head_name] if layers.last == self.layer_count - 1 else []
+        after = [NORM, self.head_name] if self.has_head(layers) else []
         return [*before, *map(layer_name, layers.indices), *after]
 
     def check(self, part: str, weights: Weights) -> None:

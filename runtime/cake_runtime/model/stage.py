@@ -1,7 +1,7 @@
 """A pipeline stage: the layers, embedding and head that one worker holds, with their KV cache."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,23 +9,32 @@ import torch
 from torch import Tensor
 
 from cake_planner.layers import LayerRange
-from cake_runtime.batch import Chunk
+from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.model.backend import Backend, Segment
 from cake_runtime.model.expert_offload import ExpertOffload
 from cake_runtime.model.forward_batch import ForwardBatch
+from cake_runtime.model.lora import Adapter
 from cake_runtime.model.malloc import return_freed_memory
 from cake_runtime.model.meta_model import layer_name
 from cake_runtime.model.parallel_load import load_parts
+from cake_runtime.model.sampler import sample
 from cake_runtime.model.weights import Weights
 
 
 class Stage:
-    def __init__(self, backend: Backend, weights: Weights) -> None:
+    def __init__(
+        self, backend: Backend, weights: Weights, whole_config: Mapping[str, Any] | None = None
+    ) -> None:
+        """`whole_config` is the checkpoint's config.json, which describes any vision tower."""
+        self._whole_config = whole_config
+        self.takes_images = False
+        """Whether the next `hold` of the first layer includes the vision tower."""
         self.backend = backend
         self.weights = weights
         self._parts: dict[str, Any] = {}
         self._segments: dict[LayerRange, Segment] = {}
         self._capacity: tuple[int, ...] = ()
+        self._adapters: Sequence[Adapter] = ()
 
     def missing_parts(self, ranges: Sequence[LayerRange]) -> list[str]:
         return [name for name in self._part_names(ranges) if name not in self._parts]
@@ -39,6 +48,7 @@ class Stage:
         slots: int = 1,
         window_blocks: int = 0,
         offload: ExpertOffload | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         """Makes the stage hold exactly these layers, and loads only the missing ones.
 
@@ -50,7 +60,8 @@ class Stage:
         self.backend.offload = offload
         # A backend that was written for release 0.1.0 does not take the third.
         capacity = (blocks, slots, window_blocks) if window_blocks else (blocks, slots)
-        if (list(self._segments), self._capacity) == (list(ranges), capacity):
+        is_adapted = list(map(id, adapters)) == list(map(id, self._adapters))
+        if is_adapted and (list(self._segments), self._capacity) == (list(ranges), capacity):
             return
         names, missing = self._part_names(ranges), self.missing_parts(ranges)
         for name in missing:
@@ -63,8 +74,9 @@ class Stage:
             lambda: progress(len(self._parts) / len(names)),
             self.backend.device,
         )
+        parts, self._adapters = self.backend.with_adapters(self._parts, adapters), adapters
         with self.backend.group.alone() if self.backend.group else nullcontext():
-            self._segments = {r: self._segment(r, capacity) for r in ranges}
+            self._segments = {r: self._segment(parts, r, capacity) for r in ranges}
         self._capacity = capacity
 
     def release(self, keep: Sequence[str] = ()) -> None:
@@ -93,6 +105,10 @@ class Stage:
         """Whether these layers end the model, so that `forward` returns logits for the sampler."""
         return layers.last == self.backend.meta_model.layer_count - 1
 
+    def result(self, output: Tensor, chunks: Sequence[Chunk]) -> StepResult:
+        """Turns the output of the model's last layers into what the master gets."""
+        return sample(output, chunks)
+
     def _keep_only(self, names: Sequence[str]) -> None:
         self._segments = {}
         self._parts = {name: part for name, part in self._parts.items() if name in names}
@@ -100,14 +116,16 @@ class Stage:
         return_freed_memory()
         torch.cuda.empty_cache()
 
-    def _segment(self, layers: LayerRange, capacity: tuple[int, ...]) -> Segment:
+    def _segment(
+        self, parts: Mapping[str, Any], layers: LayerRange, capacity: tuple[int, ...]
+    ) -> Segment:
         """The layers after the last offloaded one are a segment apart, which can use graphs."""
         offloaded = _offloaded(self.backend.offload)
         cut = max((i for i in layers.indices if layer_name(i) in offloaded), default=layers.last)
-        first = self.backend.segment(self._parts, LayerRange(layers.first, cut), *capacity)
+        first = self.backend.segment(parts, LayerRange(layers.first, cut), *capacity)
         if cut == layers.last:
             return first
-        rest = self.backend.segment(self._parts, LayerRange(cut + 1, layers.last), *capacity)
+        rest = self.backend.segment(parts, LayerRange(cut + 1, layers.last), *capacity)
         return lambda batch, hidden: rest(batch, first(batch, hidden))
 
     def _part_names(self, ranges: Sequence[LayerRange]) -> list[str]:

@@ -108,7 +108,7 @@ class StockSegment:
         self._kv_caches, self._states = kv_caches, states
         self._embedding = parts[EMBEDDING] if layers.first == 0 else None
         self._embedding_scale = getattr(meta_model.module(EMBEDDING), "scalar_embed_scale", None)
-        self._has_head = layers.last == meta_model.layer_count - 1
+        self._has_head = meta_model.has_head(layers)
         self._model = model = meta_model.build()
         model.config._attn_implementation = meta_model.config._attn_implementation = _ATTENTION
         self._long_rope = None

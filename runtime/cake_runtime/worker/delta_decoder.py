@@ -97,6 +97,10 @@ class DeltaDecoder:
             long_rope=change.long_rope,
             request=change.request,
             speculative=change.speculative,
+            adapter=change.adapter,
+            images=change.images,
+            rope_shift=change.rope_shift,
+            second_segment=change.second_segment,
         )
 
     def _complete(self, held: _Held, change: SamplerDelta, chunk: Chunk) -> None:

@@ -112,7 +112,10 @@ class StageExecutor:
             return
         if batch.delta:
             require(batch.layer in self._decoders, "its layer is not here")
-            batch = replace(batch, chunks=self._decoders[batch.layer].decode(batch.delta))
+            chunks = self._decoders[batch.layer].decode(batch.delta)
+            for chunk in chunks if batch.images else ():
+                chunk.images = [image.with_data(batch.images) for image in chunk.images]
+            batch = replace(batch, chunks=chunks, images={})
         if not self._queue_space.acquire(blocking=False):
             raise BadFrame(f"a frame was refused: {MAX_QUEUED_BATCHES} batches are waiting")
         if batch.dropped:

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,19 +13,12 @@ from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import weight_cache
 from cake_planner.model.checkpoint import CONFIG, Checkpoint
-from cake_planner.model.families import text_config
-from cake_planner.model.gguf.architectures import architecture_of
 from cake_planner.model.hub import read_model
-from cake_planner.model.parameters import parameters_of
 from cake_planner.model.shape import model_shape
 from cake_runtime.batch import StepResult
 from cake_runtime.link.messages import Activations, Assignment, DeviceReport, Forward, ModelOffer
-from cake_runtime.model.choose_backend import choose_backend, expert_offload
+from cake_runtime.model.choose_backend import expert_offload
 from cake_runtime.model.cuda.transfers import Transfers
-from cake_runtime.model.formats import open_weights
-from cake_runtime.model.formats.gguf_weights import GgufWeights
-from cake_runtime.model.meta_model import MetaModel
-from cake_runtime.model.sampler import sample
 from cake_runtime.model.stage import Stage
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.folder import read_again
@@ -34,6 +27,7 @@ from cake_runtime.weights.origins import Origin
 from cake_runtime.weights.source import CheckpointWeights
 from cake_runtime.worker.device import choose_device, device_report, enter_device, load_lock
 from cake_runtime.worker.ipc import CudaIpc, foreign_handle
+from cake_runtime.worker.open_checkpoint import OpenCheckpoint as OpenCheckpoint
 from cake_runtime.worker.stage_runner import StageRunner
 from cake_runtime.worker.transfer_threads import TransferThreads
 from cake_runtime.worker.watchdog import Watchdog, exit_for_restart
@@ -46,24 +40,6 @@ _LONGEST_CAUSE = 300
 
 _PendingDownload = Callable[[], Tensor]
 """Waits for a copy from the GPU, which `Transfers.download` has started."""
-
-
-class OpenCheckpoint:
-    """A checkpoint, and where its tensors come from."""
-
-    def __init__(self, checkpoint: Checkpoint, weights: CheckpointWeights) -> None:
-        self.config = text_config(checkpoint.config)
-        self.versions = checkpoint.versions
-        self._layouts = parameters_of(checkpoint).layouts
-        self.weights = weights
-        gguf = architecture_of(self.config)
-        self.tensors = (
-            GgufWeights(weights, gguf, self.config) if gguf else open_weights(weights, self.config)
-        )
-
-    @cached_property
-    def meta_model(self) -> MetaModel:
-        return MetaModel(self.config, self._layouts)
 
 
 class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
@@ -119,7 +95,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
     def load(self, assign: Assignment, progress: OnProgress) -> None:
         model = self._model  # `accept` may replace it meanwhile.
         assert model is not None and self.shape is not None
-        parts = self.shape.parts(hop.layers for hop in assign.hops)
+        parts = self.shape.parts((hop.layers for hop in assign.hops), assign.workload.images)
         # If the master names no identity, the weights must at least stay what they were.
         expected = assign.identity or model.weights.identity
         with self._weights_lock, self._exit_on_gpu_failure():
@@ -191,6 +167,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
                 progress(0, "preparing kernels")
                 self._stage, self._stage_settings = self._open_stage(model, assign), wanted
         ranges = [hop.layers for hop in assign.hops]
+        self._stage.takes_images = assign.workload.images
         missing = self._stage.missing_parts(ranges)
         fetching = _FETCH_SHARE if model.weights.needs_cache(missing) else 0.0
         model.weights.fetch(missing, lambda share, doing: progress(fetching * share, doing))
@@ -206,15 +183,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
             )
 
     def _open_stage(self, model: OpenCheckpoint, assign: Assignment) -> Stage:
-        workload = assign.workload
-        backend = choose_backend(
-            model.meta_model.with_kv_cache_dtype(workload.kv_cache_dtype),
-            self._device,
-            getattr(torch, workload.dtype),
-            workload.quantization,
-            assign.eager,
-        )
-        return Stage(backend, model.tensors)
+        return model.open_stage(assign, self._device)
 
     def upload(self, batch: Forward) -> Tensor | None:
         if batch.hidden is None:
@@ -235,7 +204,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
             if self.transfer_threads:
                 self.transfer_threads.step_launched()  # The GPU is still computing the layers.
             if self._stage.has_head(layers):
-                return sample(output, batch.chunks)
+                return self._stage.result(output, batch.chunks)
             if self.ipc and (handle := self.ipc.download(batch, layers.last + 1, output)):
                 return _activations(output, handle)
             return self._transfers.download(output) if self._transfers else _activations(output)

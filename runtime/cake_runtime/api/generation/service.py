@@ -57,6 +57,7 @@ class GenerationService:
         defaults: RequestDefaults,
         telemetry: Telemetry,
         strict: bool = False,
+        image_hosts: Sequence[str] = (),
     ) -> None:
         self.pipeline, self.tokenizer = pipeline, tokenizer
         self._engine, self.defaults = engine, defaults

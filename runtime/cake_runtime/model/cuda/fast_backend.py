@@ -110,7 +110,7 @@ class FastBackend(Backend):
 
     def _graphed(self, segment: Segment, layers: LayerRange) -> Segment:
         config, rows = self.meta_model.config, self._buckets[-1]
-        has_head = layers.last == self.meta_model.layer_count - 1
+        has_head = self.meta_model.has_head(layers)
         inputs = self._zeros(rows, config.hidden_size)
         outputs = self._zeros(rows, config.vocab_size if has_head else config.hidden_size)
         return graphs.GraphedSegment(

@@ -1,0 +1,47 @@
+"""A checkpoint that a worker has opened, and the stage that runs it."""
+
+from functools import cached_property
+
+import torch
+
+from cake_planner.model.checkpoint import Checkpoint
+from cake_planner.model.families import text_config
+from cake_planner.model.gguf.architectures import architecture_of
+from cake_planner.model.parameters import parameters_of
+from cake_runtime.link.messages import Assignment
+from cake_runtime.model.choose_backend import choose_backend
+from cake_runtime.model.formats import open_weights
+from cake_runtime.model.formats.gguf_weights import GgufWeights
+from cake_runtime.model.meta_model import MetaModel
+from cake_runtime.model.stage import Stage
+from cake_runtime.weights.source import CheckpointWeights
+
+
+class OpenCheckpoint:
+    """A checkpoint, and where its tensors come from."""
+
+    def __init__(self, checkpoint: Checkpoint, weights: CheckpointWeights) -> None:
+        self.config = text_config(checkpoint.config)
+        self._whole_config = checkpoint.config
+        self.versions = checkpoint.versions
+        self._layouts = parameters_of(checkpoint).layouts
+        self.weights = weights
+        gguf = architecture_of(self.config)
+        self.tensors = (
+            GgufWeights(weights, gguf, self.config) if gguf else open_weights(weights, self.config)
+        )
+
+    @cached_property
+    def meta_model(self) -> MetaModel:
+        return MetaModel(self.config, self._layouts)
+
+    def open_stage(self, assign: Assignment, device: torch.device) -> Stage:
+        workload = assign.workload
+        backend = choose_backend(
+            self.meta_model.with_kv_cache_dtype(workload.kv_cache_dtype),
+            device,
+            getattr(torch, workload.dtype),
+            workload.quantization,
+            assign.eager,
+        )
+        return Stage(backend, self.tensors, self._whole_config)

@@ -84,4 +84,7 @@ class KvCacheManager:
 
 
 def _hash_blocks(request: Request, length: int) -> None:
-    extend_block_hashes(request.block_hashes, request.tokens, length, b"long" * request.long_rope)
+    salt = b"long" * request.long_rope + (
+        b"adapter %d" % request.adapter if request.adapter else b""
+    )
+    extend_block_hashes(request.block_hashes, request.tokens, length, salt)

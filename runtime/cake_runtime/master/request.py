@@ -57,6 +57,10 @@ class Request:
     adapter: int = 0
     """See `Chunk.adapter`."""
 
+    def has_input_of(self, other: "Request") -> bool:
+        """Whether both would compute the same keys and values."""
+        return (self.adapter, self.tokens) == (other.adapter, other.tokens)
+
     @property
     def unsent(self) -> int:
         """Each guess in flight makes this one less, so it may be negative."""

@@ -97,7 +97,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         request.arrival = next(self._arrivals)
         request.long_rope = len(request.tokens) > self._short_context
-        if self.waiting and (previous := self.waiting[-1]).tokens == request.tokens:
+        if self.waiting and (previous := self.waiting[-1]).has_input_of(request):
             # Hashing a long prompt again for each of its choices would stall every stream.
             request.block_hashes = list(self._kv.prefix_hashes(previous))
         self.waiting.append(request)

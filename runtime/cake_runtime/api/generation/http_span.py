@@ -62,6 +62,13 @@ class HttpSpan:
     def __enter__(self) -> "HttpSpan":
         return self
 
+    def set_model(self, model: str) -> None:
+        """Names the adapter that the body has asked for."""
+        if model != self._labels["gen_ai.request.model"]:
+            self._labels["gen_ai.request.model"] = model
+            self._span.set_attribute("gen_ai.request.model", model)
+            self._span.update_name(f"{self._labels['gen_ai.operation.name']} {model}")
+
     def follow(
         self, response_id: str, params: CommonParameters, replies: Sequence[Reply]
     ) -> list[RequestTracer]:

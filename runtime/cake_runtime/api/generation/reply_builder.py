@@ -33,6 +33,12 @@ class Prompts(NamedTuple):
     """Whether the reply goes on from the prompt's text, which decides its first space."""
 
 
+class ServedModel(NamedTuple):
+    name: str
+    adapter: int = 0
+    """See `Chunk.adapter`."""
+
+
 class _Choice(NamedTuple):
     number: int
     prompt: list[int]
@@ -59,8 +65,8 @@ def tokenize(
 class ReplyBuilder:
     """It charges grammars and logprobs to the calling task, within budgets that all share."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, model: str) -> None:
-        self._engine, self._tokenizer, self._model = engine, tokenizer, model
+    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+        self._engine, self._tokenizer = engine, tokenizer
         self._grammar_budget = GrammarBudget()
         self._logprobs_budget = LogprobsBudget()
 
@@ -70,6 +76,7 @@ class ReplyBuilder:
         prompts: Prompts,
         context: int,
         resume: Resume,
+        model: ServedModel,
     ) -> tuple[Generation, list[Reply]]:
         """Builds the reply of every choice that has not finished at another master."""
         tokenizer, replies = self._tokenizer, list[Reply]()
@@ -99,6 +106,7 @@ class ReplyBuilder:
                 and for_choice(sampling, index if params.seed is None else index % params.n),
                 settings.end_tokens,
                 group=group,
+                adapter=model.adapter,
             )
             if grammar or settings != LogitsSettings():
                 request.logits_state = LogitsState(prompt, settings, grammar, charge)
@@ -120,7 +128,7 @@ class ReplyBuilder:
         token_bytes = None
         if common.top_logprobs is not None:
             token_bytes = (await tokenizer.grammars.token_bytes()).__getitem__
-        return Generation(params, self._model, replies, token_bytes, prompts.texts), replies
+        return Generation(params, model.name, replies, token_bytes, prompts.texts), replies
 
     async def _grammars(
         self, output_grammar: OutputGrammar, replayed: list[list[int]]

@@ -14,6 +14,8 @@ from cake_runtime.api.generation.request import MAX_CHOICES
 
 Fingerprint = dict[str, str]
 
+_ADAPTER = "adapter "
+
 
 class ChoiceProgress(msgspec.Struct, omit_defaults=True):
     tokens: str = ""
@@ -47,15 +49,25 @@ class Resume(msgspec.Struct, omit_defaults=True):
     """That master's too, since this one may have other flags. A request could override each."""
     choices: Annotated[list[ChoiceProgress], msgspec.Meta(max_length=MAX_CHOICES)] = []
 
-    def check(self, fingerprint: Fingerprint) -> None:
-        if self.fingerprint and self.fingerprint != fingerprint:
-            raise CannotResume(difference(self.fingerprint, fingerprint))
+    def check(self, fingerprint: Fingerprint, model: str = "") -> None:
+        old, new = for_model(self.fingerprint, model), for_model(fingerprint, model)
+        if old and old != new:
+            raise CannotResume(difference(old, new))
 
     def progress(self, count: int) -> Sequence[ChoiceProgress]:
         choices = self.choices or [ChoiceProgress()] * count
         if len(choices) != count or all(choice.finished for choice in choices):
             raise CannotResume(f"it needs the progress of {count} choices, one of them unfinished")
         return choices
+
+
+def for_model(fingerprint: Fingerprint, model: str) -> Fingerprint:
+    """Leaves out the adapters that a request for `model` does not use."""
+    return {
+        name: value
+        for name, value in fingerprint.items()
+        if not name.startswith(_ADAPTER) or name == _ADAPTER + model
+    }
 
 
 def difference(old: Fingerprint, new: Fingerprint) -> str:

@@ -25,7 +25,7 @@ from cake_runtime.api.generation.http_span import HttpSpan
 from cake_runtime.api.generation.ignored import IgnoredParameters
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.reply import Reply
-from cake_runtime.api.generation.reply_builder import Prompts, ReplyBuilder, tokenize
+from cake_runtime.api.generation.reply_builder import Prompts, ReplyBuilder, ServedModel, tokenize
 from cake_runtime.api.generation.request import ChatRequest, CommonParameters
 from cake_runtime.api.generation.respond import respond
 from cake_runtime.api.generation.resume import Fingerprint
@@ -68,7 +68,7 @@ class GenerationService:
         self._http_span = partial(HttpSpan, telemetry, metrics, self.model, tokenizer.decode)
         self.activity = Activity()
         self._bodies = BodyReader()
-        self._replies = ReplyBuilder(engine, tokenizer, self.model)
+        self._replies = ReplyBuilder(engine, tokenizer)
         self._ignored = IgnoredParameters(strict)
         # Small bodies have their own thread, so that they do not wait behind large ones.
         self._small_bodies = ThreadPoolExecutor(1, "tokenizer-small")
@@ -100,10 +100,12 @@ class GenerationService:
                         body, lambda given: self._tokenize(translate(given), self.context)
                     )
                     params, resume = translation.params, translation.resume
+                    model = self._served(params.model)
+                    http_span.set_model(model.name)
                     # --strict must not end a reply that a lenient master began.
                     headers = self._ignored.report(() if resume.choices else translation.ignored)
                     generation, replies = await self._replies.build(
-                        params, prompts, self.context, resume
+                        params, prompts, self.context, resume, model
                     )
                 await self._until_ready(len(replies))
                 writer = translation.writer(generation)
@@ -133,6 +135,13 @@ class GenerationService:
             raise ContextOverflow(error.context, self.context, error.param, exact=False) from None
         ignored += translation.ignored
         return prompts.tokens[0]
+
+    def _served(self, name: str) -> ServedModel:
+        """Any name that is not an adapter's means the base model."""
+        for number, adapter in enumerate(self.pipeline.serving_config.adapters, 1):
+            if adapter.name == name:
+                return ServedModel(name, number)
+        return ServedModel(self.model)
 
     @asynccontextmanager
     async def _admitted(self, http: web.Request) -> AsyncIterator[bytearray]:

@@ -18,7 +18,7 @@ from cake_runtime.api.relay.writer import RelayWriter
 def routes(service: GenerationService) -> list[web.RouteDef]:
     def translate(kind: type[RelayRequest[Any]], given: Json) -> Translation:
         request = convert(given, kind)
-        request.resume.check(fingerprint := service.fingerprint())
+        request.resume.check(fingerprint := service.fingerprint(), request.params.model)
         writer = partial(
             RelayWriter,
             fingerprint=fingerprint,

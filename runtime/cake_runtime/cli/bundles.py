@@ -32,7 +32,7 @@ def share_of(
     checkpoint: Checkpoint, shape: ModelShape, ranges: Sequence[LayerRange]
 ) -> dict[str, TensorInfo]:
     """The tensors that a stage with these layers needs."""
-    modules = set(shape.parts(ranges))
+    modules = set(shape.parts(ranges, images=True))
     if shape.tied and "model.embed_tokens" in modules:
         # If a tied checkpoint stores the LM head anyway, the worker needs it to verify the tie.
         modules.add("lm_head")

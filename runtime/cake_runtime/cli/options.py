@@ -277,6 +277,9 @@ class MasterOptions:
         bool, _serving("Refuse a request with a parameter that would be ignored.", "--strict")
     ] = False
     cors_origin: CorsOrigins = None
+    images: Annotated[
+        bool, _model("Take images, if the model has a vision tower and there is room for it.")
+    ] = True
     image_host: Annotated[
         list[str] | None,
         _security(
@@ -317,10 +320,14 @@ class MasterOptions:
         kv_cache = (self.kv_cache_dtype or "auto").lower(), self.kv_cache_tokens
         sizes = self.context, self.concurrency
         load = workload(shape, *sizes, dtype, quantization, *kv_cache, self.expert_offload)
+        load = replace(load, images=self.images and bool(shape.vision))
+        if shape.pooling and self.draft:
+            raise CakeError("this model generates no text, so --draft has no use; leave it out")
         if min_stages > (layers := shape.layer_count):
             raise CakeError(f"the model has {layers} layers, so ask for at most {layers} stages")
         config = ServingConfig(shape, load, dtype == "auto", objective, min_stages, self.eager)
-        fills_memory = self.fill_memory is not False
+        # An embedder is usually served beside a chat model, and gains little from a large cache.
+        fills_memory = not shape.pooling if self.fill_memory is None else self.fill_memory
         return replace(config, any_context=self.context is None, fills_memory=fills_memory)
 
 

@@ -18,11 +18,14 @@ async def log_status(pipeline: Pipeline, url: str, keep_waiting: bool) -> None:
     clock = asyncio.get_running_loop().time
     state, logged, logged_at = "", "", 0.0
     next_lines: set[str] = set()
+    notes: list[str] = []
     while True:
         status = pipeline.status()
         if status.state == "failed" and not (keep_waiting or status.recovering):
             raise CakeError(status.message, status.reason)
-        line = _line(status, url)
+        for note in (note for note in status.notes if note not in notes):
+            log.warning("%s", note[0].upper() + note[1:])
+        notes, line = status.notes, _line(status, url)
         if line != logged and (status.state != state or clock() - logged_at > _PROGRESS_SECONDS):
             log.log(logging.ERROR if status.state == "failed" else logging.INFO, "%s", line)
             state, logged, logged_at = status.state, line, clock()
@@ -42,4 +45,6 @@ def _line(status: MasterStatus, url: str) -> str:
         return f"{status.state.capitalize()}: {status.message}"
     stages = ", ".join(f"{s.name} ({s.device}, layers {s.layers})" for s in status.stages)
     context = f"with a context of {status.context} tokens"
+    context += " and images" * status.images
+    context += f"; adapters: {', '.join(status.adapters)}" * bool(status.adapters)
     return f"Ready at {url}: {status.model} in {status.dtype} on {stages}, {context}"

@@ -87,6 +87,8 @@ class WorkerReport(_Message, tag="Report", frozen=True):
     feature_level: _Size = 0
     process: _Line = ""
     """A random id, which tells a worker that has restarted from one whose link broke."""
+    lacks_tower: bool = False
+    """Its model is a bundle without the weights of the vision tower."""
 
 
 class ModelOffer(_Message, tag="Offer", frozen=True):

@@ -15,7 +15,7 @@ from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model.adapters import AdapterInfo
 from cake_planner.model.families import OVERFLOW_FLOAT16
-from cake_planner.model.memory import Workload, gib, needed_blocks, window_blocks
+from cake_planner.model.memory import DTYPE_BYTES, Workload, gib, needed_blocks, window_blocks
 from cake_planner.model.shape import ModelShape
 from cake_planner.model.tensor_parallel import check_divisible
 from cake_planner.placement.capacity import MemoryBudget, pipeline_kv_blocks
@@ -42,6 +42,9 @@ from cake_runtime.master.placement import (
     without_draft,
 )
 
+NO_ROOM = ("InsufficientMemory", "NoFit")
+"""The reasons of the errors that mean a shortage of memory."""
+
 
 @dataclass(frozen=True)
 class ServingConfig:
@@ -64,6 +67,8 @@ class ServingConfig:
     """The draft model's memory, which is set aside on the device of the worker that has `draft`."""
     adapters: tuple[AdapterInfo, ...] = ()
     """`Chunk.adapter` counts these from 1."""
+    notes: tuple[str, ...] = ()
+    """For `MasterStatus.notes`."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +83,18 @@ class RouteLayout:
     limits: BatchLimits = field(default_factory=BatchLimits)
     offloaded: dict[int, int] = field(default_factory=dict)
     """The size of the experts that stay on a host, by their layer."""
+    without_images: str = ""
+    """Why this route serves only text although images were wanted, and the way out."""
 
 
 def check_report(report: WorkerReport, shape: ModelShape) -> None:
+    is_older = report.feature_level < FeatureLevel.ADAPTERS
+    if is_older and shape.pooling:
+        raise _too_old(report, "whose embedding or reranking model it cannot run")
     if (theirs := report.shape) is None:  # The worker will get the master's model.
         return
+    if is_older:
+        shape = msgspec.structs.replace(shape, vision=theirs.vision)
     if not theirs.caches:
         shape = shape.at_level(FeatureLevel.FIRST_RELEASE)
     of_the_repository = {"revision": shape.revision, "smaller_variants": shape.smaller_variants}
@@ -107,11 +119,17 @@ def check_feature_level(report: WorkerReport, shape: ModelShape, workload: Workl
     if report.feature_level < FeatureLevel.KV_CACHE_SPECS and not (
         is_plain and workload.kv_cache_dtype == "auto"
     ):
-        raise CakeError(
-            f"{report.name} has the feature level {report.feature_level}, and the master "
-            f"{FEATURE_LEVEL}, whose KV cache it cannot hold; give both the same release",
-            "VersionMismatch",
-        )
+        raise _too_old(report, "whose KV cache it cannot hold")
+    if report.feature_level < FeatureLevel.ADAPTERS and workload.adapter_weights:
+        raise _too_old(report, "whose adapters it cannot apply")
+
+
+def _too_old(report: WorkerReport, problem: str) -> CakeError:
+    return CakeError(
+        f"{report.name} has the feature level {report.feature_level}, and the master "
+        f"{FEATURE_LEVEL}, {problem}; give both the same release",
+        "VersionMismatch",
+    )
 
 
 def lay_out(
@@ -128,7 +146,7 @@ def lay_out(
         check_divisible(shape, workload, ranks)
     free = without_draft(serving_config.draft_bytes, workers, devices)
     place = partial(_place, serving_config, *free, devices, delays)
-    with _naming_the_draft(serving_config, workers):
+    with _naming_what_is_set_aside(serving_config, workers):
         if serving_config.any_context:
             most = shape.max_context
             workload = chosen_workload(lambda *a: place(*a)[1], workload, most, history)
@@ -159,13 +177,14 @@ def lay_out(
             ),
         )
     parity = min(attention_parity(shape, workload, devices[name]) for name in hops)
-    blocks = min(budget.kv_blocks_beside(limits.tokens) for budget in budgets.values())
     limits = replace(limits, attention_parity=parity, context=workload.context)
+    limits = replace(limits, images=workload.images).for_model(shape)
+    blocks = min(budget.kv_blocks_beside(limits.tokens) for budget in budgets.values())
     if (windowed := window_blocks(shape, workload, blocks)) < blocks:
         limits = replace(limits, window=shape.window, window_blocks=windowed)
     offloaded = {index: size for b in budgets.values() for index, size in b.offloaded.items()}
     if offloaded:  # A CPU then multiplies most of the weights.
-        limits = replace(limits.conservative(), waits_for_drafts=True)
+        limits = replace(limits.conservative(), waits_for_drafts=True).for_model(shape)
     return RouteLayout(workload, hops, blocks, _depth(hops, devices), limits, offloaded)
 
 
@@ -205,16 +224,22 @@ def _place(
 
 
 @contextmanager
-def _naming_the_draft(config: ServingConfig, workers: Sequence[Cards]) -> Iterator[None]:
-    """Adds to a shortage of memory why less is free than the workers have reported."""
+def _naming_what_is_set_aside(config: ServingConfig, workers: Sequence[Cards]) -> Iterator[None]:
+    """Adds to a shortage of memory what takes some beside the model."""
     try:
         yield
     except CakeError as error:
-        host = next((cards[0] for cards in workers if cards[0].draft), None)
-        if not (host and config.draft_bytes and error.reason in ("InsufficientMemory", "NoFit")):
+        if error.reason not in NO_ROOM:
             raise
-        taken = f"the draft model takes {gib(config.draft_bytes)} on {host.name}"
-        raise CakeError(f"{error}; {taken}", error.reason) from None
+        causes, workload = [str(error)], config.workload
+        host = next((cards[0] for cards in workers if cards[0].draft), None)
+        if host and config.draft_bytes:
+            causes.append(f"the draft model takes {gib(config.draft_bytes)} on {host.name}")
+        if config.adapters:
+            names = ", ".join(adapter.name for adapter in config.adapters)
+            size = workload.adapter_weights * DTYPE_BYTES[workload.dtype] * config.shape.layer_count
+            causes.append(f"the adapters ({names}) take {gib(size)} over all layers")
+        raise CakeError("; ".join(causes), error.reason) from None
 
 
 def _depth(names: Iterable[str], devices: Devices) -> int:

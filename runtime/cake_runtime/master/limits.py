@@ -46,6 +46,8 @@ class BatchLimits:
     """The size of the windowed layers' own block pool, or 0 if they have none."""
     cancels: bool = False
     """Whether every stage drops a cancelled batch, and reports how long a batch took."""
+    images: bool = False
+    """Whether the first stage holds a vision tower. A failover may lose it."""
 
     def token_cost(self, position: int) -> int:
         """How many tokens of the budget one token at this position of a prompt counts as."""
@@ -55,6 +57,15 @@ class BatchLimits:
         """The limits for a route that has lost a fast path, and so is slower than estimated
         here."""
         return replace(self, tokens=MAX_BATCH_TOKENS, draft_rows=DRAFT_ROWS)
+
+    def for_model(self, shape: ModelShape) -> "BatchLimits":
+        """A pooling model has no next step, and an encoder's longest input is one chunk."""
+        if not shape.pooling:
+            return self
+        limits = replace(self, async_scheduling=False)
+        if not shape.pooling.encoder:
+            return limits
+        return replace(limits, tokens=max(self.tokens, self.context), attention_parity=sys.maxsize)
 
 
 def token_budgets(

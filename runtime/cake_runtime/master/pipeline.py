@@ -19,7 +19,7 @@ from cake_planner.schema.master_status import MasterState, MasterStatus
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.connection import LinkLost
 from cake_runtime.link.tls import Credentials
-from cake_runtime.master.layout import ServingConfig
+from cake_runtime.master.layout import RouteLayout, ServingConfig
 from cake_runtime.master.placement import SplitHistory
 from cake_runtime.master.route import Route
 from cake_runtime.master.route_engine import RouteEngine
@@ -64,6 +64,7 @@ class Pipeline:
         self._releases: dict[str, asyncio.Task[None]] = {}
         self._backoff = _FIRST_BACKOFF_SECONDS
         self._earlier_ready_routes = 0
+        self._earlier_layout: RouteLayout | None = None
         self._warnings = ThrottledLog(log)
 
     @property
@@ -80,7 +81,17 @@ class Pipeline:
 
     @property
     def takes_images(self) -> bool:
-        return (self._present.route.layout or self.serving_config).workload.images
+        return not self.without_images
+
+    @property
+    def without_images(self) -> str:
+        """Why images are refused, with the way out, or else empty."""
+        if not self.serving_config.shape.vision:
+            return "this model has no vision tower that is served; send text only"
+        if not self.serving_config.workload.images:
+            return "the server was started with --no-images; start it without that"
+        layout = self._present.route.layout or self._earlier_layout
+        return layout.without_images if layout else ""
 
     @property
     def ready_routes(self) -> int:
@@ -95,7 +106,7 @@ class Pipeline:
             "dtype": workload.dtype,
             "quantization": workload.quantization,
             "KV cache dtype": workload.kv_cache_dtype,
-        }
+        } | {f"adapter {each.name}": each.digest for each in self.serving_config.adapters}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
@@ -113,6 +124,9 @@ class Pipeline:
         status.dtype = (self._present.route.layout or self.serving_config).workload.dtype
         status.context, status.images = self.context, self.takes_images
         status.adapters = [adapter.name for adapter in self.serving_config.adapters]
+        status.notes = list(self.serving_config.notes)
+        if self.serving_config.workload.images and not status.images:
+            status.notes.append(f"images are not served, because {self.without_images}")
         pooling = self.serving_config.shape.pooling
         status.task = pooling.task if pooling else "generate"
         self._engine.report(status)
@@ -131,6 +145,7 @@ class Pipeline:
     async def _run_route(self) -> None:
         """Serves on the topology's workers, until the route fails or its successor has loaded."""
         before, self._earlier_ready_routes = self._present, self.ready_routes
+        self._earlier_layout = before.route.layout or self._earlier_layout
         self.topology.changed.clear()
         if before.route.workers != self.topology.workers:
             before.fault, self._backoff = None, _FIRST_BACKOFF_SECONDS

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cake_planner.errors import CakeError
-from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.tensor_parallel import rank_shape
 from cake_planner.schema.feature_levels import FeatureLevel
@@ -29,7 +28,14 @@ from cake_runtime.link.messages import (
 )
 from cake_runtime.link.tls import Credentials
 from cake_runtime.master.first_stage import FirstStage
-from cake_runtime.master.layout import RouteLayout, ServingConfig, check_feature_level, lay_out
+from cake_runtime.master.images import with_images_if_possible
+from cake_runtime.master.layout import (
+    NO_ROOM,
+    RouteLayout,
+    ServingConfig,
+    check_feature_level,
+    lay_out,
+)
 from cake_runtime.master.placement import SplitHistory, budget_of
 from cake_runtime.master.route_engine import RouteEngine
 from cake_runtime.master.utilization import UtilizationMonitor
@@ -53,7 +59,7 @@ class Route:
         history: SplitHistory | None = None,
     ) -> None:
         self.workers = list(workers)
-        self._history = history
+        self._history = history or SplitHistory()
         self._weight_server = weight_server
         self.layout: RouteLayout | None = None
         self.was_ready = self.broken = False
@@ -145,13 +151,18 @@ class Route:
     def _lay_out(self, workers: list[list[WorkerEntry]]) -> RouteLayout:
         config = self._serving_config
         delays = {name: member.status.link_seconds for name, member in self._members.items()}
-        given = workers, self._links.devices, self._history, delays
+        reports = {name: member.report for name, member in self._members.items()}
+
+        def on_workers(config: ServingConfig, history: SplitHistory) -> RouteLayout:
+            return lay_out(config, workers, self._links.devices, history, delays)
+
         try:
-            layout = lay_out(config, *given)
+            layout = with_images_if_possible(on_workers, config, self._history, reports)
         except CakeError:
             if not (config.draft_bytes and self._engine.context):  # No route has served yet.
                 raise
-            layout, self.has_draft_room = lay_out(replace(config, draft_bytes=0), *given), False
+            alone, self.has_draft_room = replace(config, draft_bytes=0), False
+            layout = with_images_if_possible(on_workers, alone, self._history, reports)
             log.warning("Serving without the draft model, as these workers have no room for it")
         self.layout = layout
         for name, hops in layout.hops.items():
@@ -176,7 +187,8 @@ class Route:
         settings = layout.workload, layout.blocks, config.eager, config.run, layout.limits.tokens
         for name, own in hops.items():
             member, ranges = self._members[name], [hop.layers for hop in own]
-            identity = await self._identity_for(member, ranges) if own else {}
+            parts = config.shape.parts(ranges, layout.workload.images)
+            identity = await self._identity_for(member, parts) if own else {}
             prefetch = name in prefetching
             if prefetch and not member.report.prefetch:
                 member.loaded.set()
@@ -215,7 +227,7 @@ class Route:
             return any(worker.name in names for worker in leaving)
         newcomers = self.hosts_sharing_with(present) - {worker.host for worker in present.workers}
         sharing = present.hosts_sharing_with(self) - hosts
-        return reason in ("InsufficientMemory", "NoFit") and bool(newcomers and sharing)
+        return reason in NO_ROOM and bool(newcomers and sharing)
 
     def _start_engine(self, layout: RouteLayout) -> FirstStage:
         self.was_ready = True
@@ -226,6 +238,7 @@ class Route:
         limits = replace(layout.limits, async_scheduling=one_stage, cancels=is_current)
         if any(stage.status.lost_paths for stage in stages):
             limits = limits.conservative()
+        limits = limits.for_model(self._serving_config.shape)
         self._engine.record_route([stage.report.process for stage in stages])
         links = [stage.link for stage in stages if is_current]
         first_stage = FirstStage(self._entries[0], self._epoch, links)
@@ -237,14 +250,14 @@ class Route:
             if not self._members[name].entry.own and "/" not in self._members[name].entry.host:
                 log.info("%s gets no layers, because the model is faster without it", name)
 
-    async def _identity_for(self, member: LinkedWorker, ranges: list[LayerRange]) -> dict[str, str]:
+    async def _identity_for(self, member: LinkedWorker, parts: list[str]) -> dict[str, str]:
         """The digests that this worker must find in its weights before it loads them."""
         if not self._weight_server:
             return {}
         identity, report = self._weight_server.identity, member.report
         if report.shape and not report.shape.revision:
             try:
-                await identity.cover(self._serving_config.shape.parts(ranges))
+                await identity.cover(parts)
             except CakeError as error:
                 raise member.fail(error) from None
         return identity.digests

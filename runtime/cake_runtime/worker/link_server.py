@@ -196,6 +196,7 @@ class WorkerServer:
                 prefetch=True,
                 feature_level=FEATURE_LEVEL if self._runner.takes_deltas else FeatureLevel.GATEWAY,
                 process=self._process,
+                lacks_tower=self._runner.lacks_tower,
             )
         )
         has_model = self._own_shape is not None

@@ -15,6 +15,7 @@ from cake_planner.model import weight_cache
 from cake_planner.model.checkpoint import CONFIG, Checkpoint
 from cake_planner.model.hub import read_model
 from cake_planner.model.shape import model_shape
+from cake_planner.model.vision import VISION
 from cake_runtime.batch import StepResult
 from cake_runtime.link.messages import Activations, Assignment, DeviceReport, Forward, ModelOffer
 from cake_runtime.model.choose_backend import expert_offload
@@ -22,6 +23,7 @@ from cake_runtime.model.cuda.transfers import Transfers
 from cake_runtime.model.stage import Stage
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.folder import read_again
+from cake_runtime.weights.identity import tensors_by_part
 from cake_runtime.weights.master_origin import cached_as, checkpoint_of
 from cake_runtime.weights.origins import Origin
 from cake_runtime.weights.source import CheckpointWeights
@@ -63,6 +65,8 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
             checkpoint = checkpoint or read_model(model, revision)
             self._folder = None if checkpoint.revision else model
             self.shape = model_shape(checkpoint)
+            tower = tensors_by_part(checkpoint).get(VISION, {})
+            self.lacks_tower = not all(tensor.file for tensor in tower.values())
             self._model = OpenCheckpoint(checkpoint, CheckpointWeights(model, checkpoint))
             _ = self._model.meta_model  # Fails now if transformers cannot build the config.
         self._stage: Stage | None = None
@@ -120,7 +124,8 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
         model, ranges = self._model, [hop.layers for hop in assign.hops]
         assert model is not None and self.shape is not None
         with self._weights_lock:
-            missing = self._stage.missing_parts(ranges) if self._stage else self.shape.parts(ranges)
+            parts = self.shape.parts(ranges, assign.workload.images)
+            missing = [part for part in parts if part not in self.identity]
             if model.weights.needs_cache(missing):
                 model.weights.fetch(missing, progress)
                 model.weights.verify(missing, assign.identity)

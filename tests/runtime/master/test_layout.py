@@ -1,13 +1,16 @@
+from dataclasses import replace
+
 import msgspec
 import pytest
 
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
-from cake_planner.model.shape import LayerShape
+from cake_planner.model.adapters import AdapterInfo
+from cake_planner.model.shape import LayerShape, PoolingShape
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.messages import DeviceReport, WorkerReport
-from cake_runtime.master.layout import ServingConfig, check_report, lay_out
+from cake_runtime.master.layout import ServingConfig, check_feature_level, check_report, lay_out
 from tests.runtime.fakes import SHAPE
 
 LOAD = memory.workload(SHAPE)
@@ -157,3 +160,31 @@ def test_a_larger_budget_takes_only_memory_that_the_kv_cache_leaves():
     ]:
         layout = alone_on(gpu("NVIDIA H100", available))
         assert (layout.blocks, layout.limits.tokens) == (blocks, tokens)
+
+
+EMBEDDER = msgspec.structs.replace(SHAPE, pooling=PoolingShape("embed", 8, True, "mean"))
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_batch_holds_an_encoders_longest_input(eager):
+    config = ServingConfig(EMBEDDER, memory.workload(EMBEDDER, 2000), eager=eager)
+    limits = lay_out(config, ALONE, {"a": card("a"), "b": card("b")}).limits
+    assert (limits.tokens, limits.token_cost(1999)) == (2000, 1)
+    assert limits.conservative().for_model(EMBEDDER).tokens == 2000
+
+
+def test_an_older_worker_is_refused_for_pooling_and_for_adapters():
+    older = WorkerReport("a", None, card("a"), feature_level=5)
+    with pytest.raises(CakeError, match="embedding or reranking model it cannot run"):
+        check_report(older, EMBEDDER)
+    check_feature_level(older, SHAPE, LOAD)
+    with pytest.raises(CakeError, match="adapters it cannot apply"):
+        check_feature_level(older, SHAPE, replace(LOAD, adapter_weights=1))
+
+
+def test_a_shortage_of_memory_names_the_adapters():
+    devices = {"a": card("a", need(HALVES[0], NEEDED)), "b": card("b")}
+    adapters = AdapterInfo("sql", ""), AdapterInfo("tone", "")
+    config = ServingConfig(SHAPE, replace(LOAD, adapter_weights=10**7), adapters=adapters)
+    with pytest.raises(CakeError, match=r"the adapters \(sql, tone\) take 0.22 GiB"):
+        lay_out(config, ALONE, devices)

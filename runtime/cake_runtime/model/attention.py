@@ -36,6 +36,7 @@ def attend(
     `query`, `key`, `value` and the result are [tokens, heads, dim]. With a sliding `window`, a
     token sees that many positions, including its own. `cap` soft-caps the scores. `sinks` holds
     one attention sink for each head: a score that takes part in the softmax but has no value.
+    A row also sees the later positions through its `step.last_keys`, which no window limits.
     """
     kv_cache = LayerKVCache.of(cache)
     batch = paged_for(kv_cache, step, window)
@@ -43,6 +44,7 @@ def attend(
         if scales is not None:
             new, scales.flatten(0, 1)[batch.slot_mapping] = to_int8(new)
         stored.flatten(0, 1)[batch.slot_mapping] = new.to(stored.dtype)
+    last_keys = batch.positions if batch.last_keys is None else batch.last_keys
     outputs, row = [], 0
     offsets = batch.table_offsets or batch.spans[3::4].tolist()
     for chunk, offset in zip(batch.chunks, offsets, strict=True):
@@ -57,12 +59,12 @@ def attend(
         # large.
         band = max(1, _SCORE_ELEMENTS // (len(key_positions) * query.shape[1]))
         rows = slice(row, row + len(chunk.tokens))
-        for queries, positions in zip(
-            query[rows].split(band), batch.positions[rows].split(band), strict=True
+        for queries, positions, last in zip(
+            *(x[rows].split(band) for x in (query, batch.positions, last_keys)), strict=True
         ):
             distance = positions[:, None] - key_positions
             reach = window or chunk.end
-            visible = (distance >= 0) & (
+            visible = (key_positions <= last[:, None]) & (
                 distance <= positions[:, None] % reach
                 if kv_cache.spec.chunked
                 else distance < reach

@@ -17,6 +17,7 @@ from typing import Any
 from cake_planner.model.checkpoint import CONFIG, Checkpoint, TensorInfo
 from cake_planner.model.families import canonical_name, text_config
 from cake_planner.model.shape import EMBEDDING, HEAD
+from cake_planner.model.vision import VISION, tower_tensors
 
 Identity = dict[str, str]
 """Digests by name: of `config.json`, of a part such as `model.layers.3`, or of one tensor."""
@@ -46,9 +47,16 @@ def tensors_by_part(checkpoint: Checkpoint) -> dict[str, dict[str, TensorInfo]]:
     return dict(parts)
 
 
+def all_parts(checkpoint: Checkpoint) -> dict[str, dict[str, TensorInfo]]:
+    """The text model's parts, and the vision tower unless a bundle lacks it."""
+    tower = tower_tensors(checkpoint)
+    is_here = tower and all(tensor.file for tensor in tower.values())
+    return tensors_by_part(checkpoint) | ({VISION: tower} if is_here else {})
+
+
 def part_of(tensor_name: str) -> str:
-    layer = re.match(r"model\.layers\.[0-9]+", tensor_name)
-    return layer[0] if layer else tensor_name.rpartition(".")[0]
+    part = re.match(rf"model\.layers\.[0-9]+|{VISION}(?=\.)", tensor_name)
+    return part[0] if part else tensor_name.rpartition(".")[0]
 
 
 def tied_head(tensors: Tensors) -> TensorInfo | None:

@@ -9,16 +9,17 @@ from dataclasses import replace
 
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
+from cake_planner.model.vision import VISION
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.files import TensorFiles
 from cake_runtime.weights.identity import (
     Identity,
+    all_parts,
     model_digests,
     part_digests,
     spot_checks,
     spot_digest,
     spot_sample,
-    tensors_by_part,
 )
 
 
@@ -32,11 +33,13 @@ class ServedIdentity:
     def __init__(self, model: str, checkpoint: Checkpoint) -> None:
         self._model = model
         self._files = TensorFiles(model, checkpoint)
-        self._parts = tensors_by_part(checkpoint)
+        self._parts = all_parts(checkpoint)
         self.digests: Identity = model_digests(checkpoint)
         if not checkpoint.revision:
             self.digests |= self._sample(self._parts, lambda *_: None)
-        known = json.dumps([checkpoint.revision, self.digests], sort_keys=True)
+        # Masters of earlier releases compare this, and they know no vision tower.
+        text = {name: digest for name, digest in self.digests.items() if name != VISION}
+        known = json.dumps([checkpoint.revision, text], sort_keys=True)
         self.fingerprint = hashlib.sha256(known.encode()).hexdigest()[:16]
         """Equal for masters of the same commit and variant, or of copies of the same folder."""
 

@@ -10,18 +10,19 @@ from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import CONFIG, Checkpoint, TensorInfo
 from cake_planner.model.families import text_config
 from cake_planner.model.shape import EMBEDDING, HEAD
+from cake_planner.model.vision import VISION
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.files import TensorFiles
 from cake_runtime.weights.identity import (
     VARIANT,
     Identity,
+    all_parts,
     differences,
     model_digests,
     part_digests,
     part_of,
     spot_digest,
     spot_sample,
-    tensors_by_part,
     tied_head,
 )
 from cake_runtime.weights.origins import Origin
@@ -40,7 +41,7 @@ class CheckpointWeights:
     ) -> None:
         self._model = model
         self._in_folder = not checkpoint.revision
-        self._parts = tensors_by_part(checkpoint)
+        self._parts = all_parts(checkpoint)
         self._tensors = {name: t for part in self._parts.values() for name, t in part.items()}
         tied = text_config(checkpoint.config)["tie_word_embeddings"]
         self._tied_head = tied_head(self._tensors) if tied else None
@@ -116,6 +117,12 @@ class CheckpointWeights:
         return spot_digest(name, tensor, self._files.read_samples(tensor, [spot_sample(tensor)]))
 
     def _tensors_of(self, parts: Collection[str]) -> list[TensorInfo]:
+        if VISION in parts and VISION not in self._parts:
+            raise CakeError(
+                f"{self._model} lacks the vision tower, which this worker is assigned; give the "
+                "master --no-images, or for a bundle, run `cake split` again",
+                "InvalidModel",
+            )
         prefixes = tuple(f"{part}." for part in parts)
         tensors = [tensor for name, tensor in self._tensors.items() if name.startswith(prefixes)]
         for name, tensor in self._tensors.items():

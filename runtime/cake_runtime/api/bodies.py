@@ -13,6 +13,8 @@ from cake_planner.errors import CakeError
 from cake_runtime.api.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
+MAX_IMAGE_BODY_BYTES = 64 << 20
+"""The limit where a body may hold images. The rest of it is still limited to `MAX_BODY_BYTES`."""
 SMALL_BODY_BYTES = 32 << 10
 """A body of up to this size is quick to process, and never waits behind a larger one."""
 MAX_HELD_BYTES = 256 << 20
@@ -32,7 +34,8 @@ class BodyReader:
     Beyond it, the largest unfinished upload is refused, so stalled uploads cannot lock others out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = 0) -> None:
+        self._limit = limit or MAX_BODY_BYTES
         self._held_bytes = 0
         self._uploads: dict[asyncio.Timeout, bytearray] = {}
 
@@ -61,7 +64,7 @@ class BodyReader:
         self._uploads[deadline] = body
         try:
             async with deadline:
-                while max(len(body), http.content_length or 0) <= MAX_BODY_BYTES:
+                while max(len(body), http.content_length or 0) <= self._limit:
                     piece = await http.content.readany()
                     if deadline not in self._uploads:
                         raise TimeoutError
@@ -78,7 +81,7 @@ class BodyReader:
         finally:
             self._uploads.pop(deadline, None)
         raise ApiError(
-            f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB; send less", status=413
+            f"the body is over the limit of {self._limit >> 20} MiB; send less", status=413
         )
 
     def _evict_largest(self) -> None:
@@ -92,6 +95,12 @@ class BodyReader:
 
 def _over_budget() -> CakeError:
     return CakeError("too much is being sent at once; try again soon", "QueueFull")
+
+
+def check_text_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB without its images"
+        raise ApiError(f"{message}; send less", status=413)
 
 
 def parse_object(body: bytes | bytearray) -> dict[str, Any]:

@@ -9,15 +9,23 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from cake_planner.batching import BLOCK_TOKENS
+from cake_runtime.batch import ImageSpan
+from cake_runtime.master.image_spans import overlapping
 
 
 def extend_block_hashes(
-    hashes: list[bytes], tokens: Sequence[int], length: int, salt: bytes = b""
+    hashes: list[bytes],
+    tokens: Sequence[int],
+    length: int,
+    salt: bytes = b"",
+    images: Sequence[ImageSpan] = (),
 ) -> None:
     """Appends the hashes of the full blocks in `tokens[:length]`. Each covers all earlier tokens
-    too."""
+    too, and their images."""
     for start in range(len(hashes) * BLOCK_TOKENS, length - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         block = array("i", tokens[start : start + BLOCK_TOKENS]).tobytes()
+        for image in overlapping(images, start, start + BLOCK_TOKENS) if images else ():
+            block += b"%d:%b" % (image.start, image.digest)
         hashes.append(hashlib.sha256((hashes[-1] if hashes else salt) + block).digest())
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from cake_planner.batching import BLOCK_TOKENS, blocks_for
+from cake_runtime.master.image_spans import cut_by
 from cake_runtime.master.kv_cache import BlockPool, extend_block_hashes
 from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.request import Request
@@ -33,9 +34,8 @@ class KvCacheManager:
     def allocate(self, request: Request, shared: Sequence[int], spare: int) -> bool:
         """Gives a request its block tables, which begin with what it can use of the `shared`
         prefix. It fails if that would leave fewer than `spare` blocks free."""
-        hashes, tokens, cached = request.block_hashes, len(request.tokens), len(shared)
-        if self.window:
-            cached = self.window.usable_prefix(hashes, cached)
+        hashes, tokens = request.block_hashes, len(request.tokens)
+        cached = self._usable_prefix(request, len(shared))
         fresh = blocks_for(tokens) - cached
         if not self.pool.has_room(fresh + spare, shared[:cached]):
             return False
@@ -46,6 +46,15 @@ class KvCacheManager:
         request.block_table = self.pool.allocate(fresh, shared[:cached]) or []
         request.cached_blocks, request.sent = cached, cached * BLOCK_TOKENS
         return True
+
+    def _usable_prefix(self, request: Request, blocks: int) -> int:
+        """A prefix needs its last window, and may not end within a bidirectional image."""
+        while True:
+            if self.window:
+                blocks = self.window.usable_prefix(request.block_hashes, blocks)
+            if not (image := cut_by(request.images, blocks * BLOCK_TOKENS)):
+                return blocks
+            blocks = image.start // BLOCK_TOKENS
 
     def extend_window(self, request: Request, tokens: int, spare: int = 0) -> int:
         """Returns for how many of `tokens` the windowed layers have blocks, if there are any."""
@@ -87,4 +96,4 @@ def _hash_blocks(request: Request, length: int) -> None:
     salt = b"long" * request.long_rope + (
         b"adapter %d" % request.adapter if request.adapter else b""
     )
-    extend_block_hashes(request.block_hashes, request.tokens, length, salt)
+    extend_block_hashes(request.block_hashes, request.tokens, length, salt, request.images)

@@ -6,8 +6,9 @@ from itertools import count
 from typing import Literal
 
 from cake_planner.batching import MAX_BATCH_SAMPLES, blocks_for
-from cake_runtime.batch import Chunk, SamplingParams, resolve_placeholders
+from cake_runtime.batch import Chunk, ImageSpan, SamplingParams, resolve_placeholders
 from cake_runtime.master.guesses import Guesses
+from cake_runtime.master.image_spans import overlapping
 from cake_runtime.master.logits_state import LogitsState
 from cake_runtime.master.ngram_proposer import NgramProposer
 from cake_runtime.master.sliding_window import WindowTable
@@ -56,10 +57,16 @@ class Request:
     """It tells the stages which chunks belong together."""
     adapter: int = 0
     """See `Chunk.adapter`."""
+    images: Sequence[ImageSpan] = ()
+    """Those of the prompt, in order. They keep their data, for a replay."""
 
     def has_input_of(self, other: "Request") -> bool:
         """Whether both would compute the same keys and values."""
-        return (self.adapter, self.tokens) == (other.adapter, other.tokens)
+        return (self.adapter, self.images, self.tokens) == (
+            other.adapter,
+            other.images,
+            other.tokens,
+        )
 
     @property
     def unsent(self) -> int:
@@ -95,6 +102,7 @@ class ScheduledBatch:
     scored: int = 0
     speculative: bool = False
     """Whether each chunk begins with a guess that an earlier batch in flight will verify."""
+    image_bytes: int = 0
 
     @property
     def is_decoding(self) -> bool:
@@ -132,6 +140,10 @@ class ScheduledBatch:
         )
         chunk.long_rope, chunk.request = request.long_rope, request.number
         chunk.speculative, chunk.adapter = self.speculative, request.adapter
+        if images := request.images:
+            chunk.images = overlapping(images, start, request.sent) or ()
+            chunk.rope_shift = sum(image.rope_shift for image in images if image.end <= start)
+            self.image_bytes += sum(len(image.data) for image in chunk.images)
         if request.window_table:
             chunk.window_blocks = request.window_table.through(request.sent)
         if state := request.logits_state:

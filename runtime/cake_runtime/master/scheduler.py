@@ -20,6 +20,7 @@ from operator import attrgetter
 
 from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_SAMPLES, MAX_BATCH_TOKENS
 from cake_runtime.batch import NOT_FINITE, Chunk, StepResult, TokenLogprobs
+from cake_runtime.master.image_spans import cut_before, cut_by, end_within_budget
 from cake_runtime.master.kv_cache import BlockPool
 from cake_runtime.master.kv_manager import KvCacheManager
 from cake_runtime.master.limits import BatchLimits
@@ -35,6 +36,10 @@ MIN_PREFILL_TOKENS = 64
 _BATCHES_PER_DEVICE = 4
 """Small batches fill and drain a pipeline sooner, so large ones need this many in the backlog."""
 
+_NO_TOWER = (
+    "the pipeline has changed, and no longer holds the vision tower; see the notes in /status, or "
+    "leave out the images"
+)
 _ARRIVAL = attrgetter("arrival")
 
 
@@ -68,6 +73,8 @@ class Scheduler:
         """Whether it is the shorter prompts' turn to fill a batch."""
         self._lacks_room = False
         """Whether a group with no running choice could not be admitted to the last batch."""
+        self._image_rows = 0
+        """The rows that decoding must leave free, for an image that the last batch could not hold."""
 
     @property
     def pool(self) -> BlockPool:
@@ -114,6 +121,13 @@ class Scheduler:
             request.finish, request.error = finish, error
             (self.running if request.block_table else self.waiting).remove(request)
             self._kv.free(request)
+
+    def end_unseen(self, requests: Iterable[Request]) -> list[Request]:
+        """Fails those that have images, if the route has no vision tower. Returns them."""
+        failed = [] if self._limits.images else [r for r in requests if r.images]
+        for request in failed:
+            self.end(request, "error", _NO_TOWER)
+        return failed
 
     def next_batch(self) -> ScheduledBatch | None:
         ahead, busy = self._may_run_ahead(), self._busy
@@ -246,8 +260,10 @@ class Scheduler:
         decoding = [request for request in by_priority if request.unsent <= 1]
         share = min(math.ceil(len(decoding) / self._depth), MAX_BATCH_SAMPLES)
         ready = [r for r in decoding if (r.unsent == 1 or r in pending) and not r.awaits_mask]
-        del ready[share:]
         spare_rows = self.speculation.spare_rows
+        if self._image_rows:
+            share = min(share, max(self._limits.tokens - self._image_rows - spare_rows, 0))
+        del ready[share:]
         for number, request in enumerate(ready):
             follows = pending.get(request)
             # A step that is scheduled ahead may not be needed, and a chunk in flight may free a
@@ -287,6 +303,7 @@ class Scheduler:
         else:
             # A batch beyond the pipeline's depth admits no new request in this order, because it
             # would miss the prefix cache for blocks that are still in flight.
+            self._image_rows = 0
             self._fill(batch, queue, room, admitting)
             self._shortest_first = True
 
@@ -331,14 +348,28 @@ class Scheduler:
             end = request.sent + min(size, whole)
             if unscored := request.unscored:
                 end = min(end, max(request.sent, unscored.start) + batch.spare_logits)
+            if request.images:
+                end = self._end_around_images(batch, request, end)
+                size = end - request.sent
             # Each other request may need one block.
             end = self._kv.extend_window(request, end, spare=len(self.running) - 1)
-            if tokens := request.tokens[request.sent : end]:
+            if tokens := request.tokens[request.sent : cut_before(request.images, end)]:
                 batch.add(request, tokens, samples=int(len(tokens) == request.unsent))
                 cost += len(tokens) * weight
             if size < whole:  # The next prompt may be equal, and would miss the prefix cache.
                 break
         return batch.rows > rows
+
+    def _end_around_images(self, batch: ScheduledBatch, request: Request, end: int) -> int:
+        """A chunk takes the rest of a bidirectional image if the batch can hold it, or else none."""
+        end = end_within_budget(request.images, request.sent, end, batch.image_bytes)
+        if not (image := cut_by(request.images, end)):
+            return end
+        if batch.rows + image.end - request.sent <= self._limits.tokens:
+            return image.end
+        if image.start == request.sent:
+            self._image_rows = image.end - image.start
+        return image.start
 
     def _admit(self, request: Request) -> bool:
         if len(self.running) >= (len(self._state_slots) or MAX_BATCH_SAMPLES * self._depth):

@@ -11,10 +11,12 @@ from cake_runtime.api.anthropic.writer import MessageWriter
 from cake_runtime.api.generation.adapter import Translation
 from cake_runtime.api.generation.content import (
     ContentPart,
+    data_url,
     json_text,
-    result_text,
+    message_parts,
+    result_content,
     schema_format,
-    text_parts,
+    texts_of,
     tool_call,
 )
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
@@ -22,6 +24,7 @@ from cake_runtime.api.generation.request import (
     MAX_MESSAGES,
     NO_LIMIT,
     ChatRequest,
+    MessagePart,
     SamplingParameters,
 )
 
@@ -39,6 +42,7 @@ _WITHOUT_TEXT = {"redacted_thinking", "tool_addition", "tool_removal", "mcp_tool
 class _Source(msgspec.Struct):
     type: str
     data: str | None = None
+    url: str | None = None
     content: "str | list[_Block] | None" = None
 
 
@@ -56,6 +60,12 @@ class _Block(ContentPart, kw_only=True):
     context: str | None = None
     url: str | None = None
 
+    def as_image(self) -> str | None:
+        if self.type != "image":
+            return None
+        source = self.source if isinstance(self.source, _Source) else _Source("")
+        return data_url(source.data or "") if source.type == "base64" else source.url or ""
+
     def as_text(self) -> str | None:
         match self.type, self.source:
             case "tool_reference", _:
@@ -71,15 +81,16 @@ class _Block(ContentPart, kw_only=True):
         source = self.source if isinstance(self.source, str) else self.url
         return "\n".join(filter(None, (self.title, source, self.context, body)))
 
-    def result(self, ignored: list[str]) -> str:
-        if isinstance(self.content, dict):
-            return json_text(self.content)
-        return result_text(self.content, "messages", ignored)
+    def result(self, ignored: list[str]) -> str | list[MessagePart]:
+        content = json_text(self.content) if isinstance(self.content, dict) else self.content
+        parts, flag = result_content(content, "messages", ignored), "Error: " * bool(self.is_error)
+        if isinstance(parts, str):
+            return flag + parts
+        return [MessagePart("text", flag), *parts] if flag else parts
 
     @staticmethod
     def _joined(content: "str | list[_Block] | Json | None") -> str:
-        parts = text_parts(None if isinstance(content, dict) else content, "messages")
-        return parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+        return "\n".join(texts_of(None if isinstance(content, dict) else content, "messages"))
 
 
 class _Message(msgspec.Struct):
@@ -160,8 +171,7 @@ def translate(given: Json) -> Translation:
 
 
 def _system(system: str | list[_Block]) -> list[Json]:
-    parts = text_parts(system, "system")
-    texts = [parts] if isinstance(parts, str) else [part.text for part in parts]
+    texts = texts_of(system, "system")
     content = "\n".join(filter(None, (_ATTRIBUTION.sub("", text) for text in texts)))
     return [{"role": "system", "content": content}] if content else []
 
@@ -178,8 +188,8 @@ def _messages(messages: list[_Message], ignored: list[str]) -> Iterator[Json]:
                 yield _turn(message.role, list(run), f"messages[{index}].content")
                 continue
             for block in run:
-                text = "Error: " * bool(block.is_error) + block.result(ignored)
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+                result = block.result(ignored)
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
 
 
 def _turn(role: str, blocks: list[_Block], param: str) -> Json:
@@ -193,7 +203,7 @@ def _turn(role: str, blocks: list[_Block], param: str) -> Json:
             others.append(block)
     return {
         "role": role,
-        "content": text_parts(others, param),
+        "content": message_parts(others, param),
         "reasoning_content": "\n".join(thoughts),
         "tool_calls": calls,
     }

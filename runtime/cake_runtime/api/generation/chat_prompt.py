@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from cake_runtime.api.bodies import parse_object
@@ -10,6 +11,7 @@ from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.prefill import with_prefill
 from cake_runtime.api.generation.reply_format import NO_PARAMETERS, native_call_format, reply_format
 from cake_runtime.api.generation.request import MAX_MESSAGES, ChatMessage, ChatRequest, Function
+from cake_runtime.api.images.chat_images import ChatImages
 from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.templates.chat_template import TemplateRefusal
 from cake_runtime.api.text.templates.control_tokens import Escaped
@@ -22,7 +24,7 @@ from cake_runtime.api.text.tools import Message, Schema, with_instructions
 
 
 def prepare_chat(
-    chat: ChatRequest, tokenizer: Tokenizer, context: int
+    chat: ChatRequest, tokenizer: Tokenizer, context: int, images: ChatImages | None = None
 ) -> tuple[list[int], OutputGrammar]:
     # Each call may become a message, and some templates take quadratic time in their number.
     if sum(len(message.tool_calls or ()) for message in chat.messages) > MAX_MESSAGES:
@@ -32,6 +34,9 @@ def prepare_chat(
     tools = [_tool_for_template(tool.function) for tool in chat.tools if chat.tool_choice != "none"]
     # The client's text is escaped first, so that the markup which is added below keeps its tokens.
     messages = tokenizer.escape([_message_for_template(message) for message in chat.messages])
+    for message, given in zip(messages, chat.messages, strict=True):
+        if images and given.images:
+            message["content"] = _with_markers(given, tokenizer, images)
     continues = False
     if chat.continue_final_message:
         messages, continues = with_prefill(messages, dialect.thinking)
@@ -42,9 +47,13 @@ def prepare_chat(
         rules = replace(rules, calls=None)
     variables = traits.reasoning.variables(chat.think, chat.reasoning_effort)
     variables |= _explicit_variables(chat, traits)
-    options = {"continue_final_message": True} if continues else {}
+    options: dict[str, Any] = {"continue_final_message": True} if continues else {}
+    forms = _forms(messages, tools, rules, traits)
+    if images:
+        options["expand"] = images.expand
+        forms = ((form, listed) for history, listed in forms for form in images.forms(history))
     refusals = []
-    for history, listed in _forms(messages, tools, rules, traits):
+    for history, listed in forms:
         try:
             prompt = tokenizer.prompt(Escaped(history), context, listed, variables, **options)
         except TemplateRefusal as refusal:
@@ -140,6 +149,17 @@ def _message_for_template(message: ChatMessage) -> Message:
         "role": "system" if message.role == "developer" else message.role,
         "content": parts if isinstance(parts, str) else "\n".join(part.text for part in parts),
     } | {name: value for name, value in extras.items() if value}
+
+
+def _with_markers(message: ChatMessage, tokenizer: Tokenizer, images: ChatImages) -> str:
+    assert isinstance(message.content, list)
+    pieces: list[str] = []
+    for is_image, run in groupby(message.content, lambda part: bool(part.image)):
+        if is_image:
+            pieces += (images.next_marker() for _ in run)
+        else:
+            pieces.append(tokenizer.escape("\n".join(part.text for part in run)))
+    return "".join(pieces)
 
 
 def _arguments(text: str) -> dict[str, Any]:

@@ -13,11 +13,13 @@ from cake_runtime.api.generation.reply import Reply
 from cake_runtime.api.generation.request import ChatRequest, CompletionRequest
 from cake_runtime.api.generation.resume import ChoiceProgress, Resume
 from cake_runtime.api.generation.sampling import for_choice, logits_settings_of, sampling_of
+from cake_runtime.api.images.chat_images import ChatImages
 from cake_runtime.api.text.detokenizer import Detokenizer
 from cake_runtime.api.text.grammars.grammar import LEAST_GRAMMAR_BYTES, GrammarBudget
 from cake_runtime.api.text.grammars.grammar_client import RemoteMatcher
 from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.tokenizer import Tokenizer
+from cake_runtime.batch import ImageSpan
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.logits_state import LogitsSettings, LogitsState
 from cake_runtime.master.scheduler import Request
@@ -31,6 +33,7 @@ class Prompts(NamedTuple):
     texts: Sequence[str] = ()
     continued: bool = True
     """Whether the reply goes on from the prompt's text, which decides its first space."""
+    images: Sequence[ImageSpan] = ()
 
 
 class ServedModel(NamedTuple):
@@ -48,11 +51,15 @@ class _Choice(NamedTuple):
 
 
 def tokenize(
-    params: ChatRequest | CompletionRequest, tokenizer: Tokenizer, context: int
+    params: ChatRequest | CompletionRequest,
+    tokenizer: Tokenizer,
+    context: int,
+    images: ChatImages | None = None,
 ) -> Prompts:
     if isinstance(params, ChatRequest):
-        prompt, output_grammar = prepare_chat(params, tokenizer, context)
-        return Prompts([prompt], output_grammar, continued=params.continue_final_message)
+        prompt, output_grammar = prepare_chat(params, tokenizer, context, images)
+        spans = images.spans(prompt) if images else ()
+        return Prompts([prompt], output_grammar, (), params.continue_final_message, spans)
     prompts = params.prompts
     if params.suffix:
         tokens = [tokenizer.infill_prompt(str(text), params.suffix, context) for text in prompts]
@@ -107,6 +114,7 @@ class ReplyBuilder:
                 settings.end_tokens,
                 group=group,
                 adapter=model.adapter,
+                images=prompts.images,
             )
             if grammar or settings != LogitsSettings():
                 request.logits_state = LogitsState(prompt, settings, grammar, charge)

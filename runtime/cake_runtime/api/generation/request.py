@@ -30,9 +30,20 @@ _TokenId = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")]
 _Biases = dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]]
 
 
-class TextPart(msgspec.Struct):
-    type: Literal["text"]
+class SentImage(msgspec.Struct):
+    url: str
+    kind: str
+    """The protocol's name for such a part. Like `param`, it is for errors."""
+    param: str
+
+
+class MessagePart(msgspec.Struct, omit_defaults=True):
+    type: Literal["text", "image"]
     text: str
+    image: SentImage | None = None
+
+
+TextPart = MessagePart
 
 
 class CalledFunction(msgspec.Struct):
@@ -50,7 +61,7 @@ class ToolCall(msgspec.Struct):
 
 class ChatMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[MessagePart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -64,6 +75,11 @@ class ChatMessage(msgspec.Struct):
             raise ValueError("this model reads only text, so leave out the audio")
         if self.role != "assistant" and self.tool_calls:
             raise ValueError(f"a {self.role} message takes no tool_calls")
+
+    @property
+    def images(self) -> list[SentImage]:
+        parts = self.content if isinstance(self.content, list) else ()
+        return [part.image for part in parts if part.image]
 
 
 class Function(msgspec.Struct):
@@ -177,6 +193,10 @@ class ChatRequest(CommonParameters, kw_only=True):
     def __post_init__(self) -> None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs: true", "top_logprobs")
+
+    @property
+    def images(self) -> list[SentImage]:
+        return [image for message in self.messages for image in message.images]
 
 
 class CompletionRequest(CommonParameters, kw_only=True):

@@ -8,13 +8,14 @@ import msgspec
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Generation, ResponseWriter, Translation
-from cake_runtime.api.generation.content import SentCall, schema_format, text_only
+from cake_runtime.api.generation.content import SentCall, data_url, image_part, schema_format
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
 from cake_runtime.api.generation.request import (
     MAX_MESSAGES,
     NO_LIMIT,
     ChatRequest,
     CompletionRequest,
+    MessagePart,
     SamplingParameters,
 )
 from cake_runtime.api.ollama.context import unpack_context
@@ -22,10 +23,9 @@ from cake_runtime.api.ollama.writer import ChatWriter, GenerateWriter
 
 _LENIENCY = Leniency(
     aliases={"options.repeat_penalty": "repetition_penalty"},
-    neutral={"template": [""], "images": [[]], "truncate": [False], "shift": [False]},
+    neutral={"template": [""], "truncate": [False], "shift": [False]},
     refused={
         "template": "apply it yourself, and send the result with raw: true",
-        "images": "this model reads only text, so leave them out",
     },
 )
 _NAMES = {
@@ -73,6 +73,7 @@ class _Generate(_Request, kw_only=True):
     system: str = ""
     raw: bool = False
     context: list[int] = []
+    images: list[str] = []
 
 
 def translate_chat(given: Json) -> Translation:
@@ -80,7 +81,7 @@ def translate_chat(given: Json) -> Translation:
     request = _LENIENCY.read(given, _Chat, ignored)
     if not request.messages:
         return _load(request, ChatWriter, ignored)
-    messages = [_message(message, ignored) for message in request.messages]
+    messages = [_message(message) for message in request.messages]
     last = messages[-1]
     fields = {
         "messages": messages,
@@ -93,9 +94,11 @@ def translate_chat(given: Json) -> Translation:
 def translate_generate(given: Json) -> Translation:
     ignored: list[str] = []
     request = _LENIENCY.read(given, _Generate, ignored)
-    if not (request.prompt or request.suffix):
+    if not (request.prompt or request.suffix or request.images):
         return _load(request, GenerateWriter, ignored)
     if request.raw or request.suffix:
+        if request.images:
+            raise ApiError("images need the chat template; leave out raw and suffix", "images")
         if request.raw and (request.system or request.context):
             raise ApiError("raw takes no system or context; put them in the prompt", "raw")
         ignored += [name for name in ("system", "context", "think") if getattr(request, name)]
@@ -109,7 +112,10 @@ def translate_generate(given: Json) -> Translation:
         messages = [{"role": "system", "content": request.system}, *turns]
     writer = partial(GenerateWriter, history=messages)
     names = _NAMES | {"messages": "prompt"}
-    return Translation(_chat(request, {"messages": messages}), writer, ignored, names)
+    question = {"role": "user", "content": _content(request.prompt, request.images, "images")}
+    return Translation(
+        _chat(request, {"messages": [*messages[:-1], question]}), writer, ignored, names
+    )
 
 
 def _load(
@@ -139,14 +145,16 @@ def _chat(request: _Request, fields: Json) -> ChatRequest:
     return convert(_common(request) | hint | logprobs | fields, ChatRequest, _NAMES)
 
 
-def _message(message: _Message, ignored: list[str]) -> Json:
-    role = message.role.lower()
-    if message.images and role != "tool":
-        raise text_only("the images", "messages")
-    ignored += ["messages.images"] * bool(message.images)
+def _content(text: str | None, images: list[str] | None, param: str) -> str | list[MessagePart]:
+    """As in Ollama, the images come before the text."""
+    parts = [image_part(data_url(image), "images", param) for image in images or ()]
+    return parts + [MessagePart("text", text or "")] * bool(text) if parts else text or ""
+
+
+def _message(message: _Message) -> Json:
     return {
-        "role": role,
-        "content": message.content,
+        "role": message.role.lower(),
+        "content": _content(message.content, message.images, "messages"),
         "reasoning_content": message.thinking,
         "name": message.tool_name,
         "tool_call_id": message.tool_call_id,

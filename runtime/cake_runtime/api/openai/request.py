@@ -11,9 +11,10 @@ from cake_runtime.api.generation.content import (
     ContentPart,
     SentCall,
     SentFunction,
+    message_parts,
+    result_content,
     result_text,
     schema_format,
-    text_parts,
 )
 from cake_runtime.api.generation.leniency import Json, Leniency, convert
 from cake_runtime.api.generation.request import (
@@ -205,9 +206,9 @@ def _message(message: _Message, param: str, ignored: list[str]) -> Json:
     return {
         "role": role,
         "content": (
-            result_text(content, "messages", ignored)
+            result_content(content, "messages", ignored)
             if role == "tool"
-            else text_parts(content, param)
+            else message_parts(content, param)
         ),
         "reasoning_content": message.reasoning_content or reasoning or None,
         "tool_calls": [call.as_tool_call() for call in calls] or None,

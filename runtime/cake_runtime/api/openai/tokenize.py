@@ -9,7 +9,7 @@ from aiohttp import web
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json, Leniency
 from cake_runtime.api.generation.sampling import check_tokens
-from cake_runtime.api.generation.service import MAX_COUNTED_TOKENS, GenerationService
+from cake_runtime.api.generation.service import MAX_COUNTED_TOKENS, FromPrompt, GenerationService
 from cake_runtime.api.openai.request import translate_chat
 from cake_runtime.api.text.tokenizer import Tokenizer
 
@@ -40,19 +40,22 @@ def routes(service: GenerationService) -> list[web.RouteDef]:
     ]
 
 
-def _tokenize(service: GenerationService, given: Json, ignored: list[str]) -> Json:
+def _tokenize(service: GenerationService, given: Json, ignored: list[str]) -> Json | FromPrompt:
     if "messages" in given:
         own = {name: given.pop(name, None) for name in ("return_token_strs", "with_pieces")}
         options = _LENIENCY.read(own | {"prompt": ""}, _Text, ignored)
-        tokens = service.prompt_tokens(translate_chat(given), ignored)
-    else:
-        options = _LENIENCY.read(given, _Text, ignored)
-        limit = _BYTES_PER_TOKEN * max(service.context, MAX_COUNTED_TOKENS)
-        if len(options.prompt.encode()) > limit:
-            raise ApiError(f"the text is over {limit:,} bytes; send it in parts", status=413)
-        # vLLM, which takes `prompt`, adds special tokens by default. llama.cpp does not.
-        add = options.add_special_tokens
-        tokens = service.tokenizer.encode(options.prompt, "prompt" in given if add is None else add)
+        return FromPrompt(translate_chat(given), partial(_listing, service, options))
+    options = _LENIENCY.read(given, _Text, ignored)
+    limit = _BYTES_PER_TOKEN * max(service.context, MAX_COUNTED_TOKENS)
+    if len(options.prompt.encode()) > limit:
+        raise ApiError(f"the text is over {limit:,} bytes; send it in parts", status=413)
+    # vLLM, which takes `prompt`, adds special tokens by default. llama.cpp does not.
+    add = options.add_special_tokens
+    tokens = service.tokenizer.encode(options.prompt, "prompt" in given if add is None else add)
+    return _listing(service, options, tokens)
+
+
+def _listing(service: GenerationService, options: _Text, tokens: list[int]) -> Json:
     spelt = options.with_pieces or options.return_token_strs
     pieces = _pieces(service.tokenizer, tokens) if spelt else {}
     entries = {token: {"id": token, "piece": piece} for token, piece in pieces.items()}

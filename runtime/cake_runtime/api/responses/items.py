@@ -9,12 +9,13 @@ from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.content import (
     ContentPart,
     json_text,
+    message_parts,
+    result_content,
     result_text,
-    text_parts,
     tool_call,
 )
 from cake_runtime.api.generation.leniency import Json
-from cake_runtime.api.generation.request import TextPart
+from cake_runtime.api.generation.request import MessagePart
 from cake_runtime.api.responses.tools import CUSTOM_INPUT, Tool, flat_name
 
 
@@ -42,6 +43,11 @@ class Item(msgspec.Struct, omit_defaults=True):
         )
 
     @property
+    def image_bytes(self) -> int:
+        lists = (parts for parts in (self.content, self.output) if isinstance(parts, list))
+        return sum(len(part.as_image() or "") for parts in lists for part in parts)
+
+    @property
     def kind(self) -> str:
         return self.type or ("item_reference" if self.id and not self.role else "message")
 
@@ -66,18 +72,20 @@ def to_messages(items: Sequence[Item], ignored: list[str]) -> list[Json]:
             case "function_call" | "custom_tool_call":
                 assistant()["tool_calls"].append(_call(item))
             case "message" if item.role == "assistant":
-                parts = text_parts(item.content, "input")
+                parts = message_parts(item.content, "input")
                 assistant()["content"] += (
-                    [TextPart("text", parts)] if isinstance(parts, str) else parts
+                    [MessagePart("text", parts)] if isinstance(parts, str) else parts
                 )
             case "message":
                 turn = None
-                messages.append({"role": item.role, "content": text_parts(item.content, "input")})
+                messages.append(
+                    {"role": item.role, "content": message_parts(item.content, "input")}
+                )
             case "function_call_output" | "custom_tool_call_output":
                 turn = None
                 output = json_text(item.output) if isinstance(item.output, dict) else item.output
-                text = result_text(output, "input", ignored)
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
+                result = result_content(output, "input", ignored)
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
             case "additional_tools":
                 pass  # They join the request's tools.
             case "compaction":

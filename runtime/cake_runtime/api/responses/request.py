@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from cake_runtime.api.bodies import MAX_BODY_BYTES
+from cake_runtime.api.bodies import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translation
 from cake_runtime.api.generation.content import schema_format
@@ -159,22 +159,28 @@ def with_stored_items(store: ResponseStore, given: Json) -> Json:
 
 def _conversation(request: _Request, store: ResponseStore) -> list[Item]:
     """The stored items and then the request's, with each reference replaced by its item."""
-    stored_bytes = 0
+    stored_bytes = image_bytes = 0
 
-    def limited(data: bytes) -> bytes:
-        nonlocal stored_bytes
-        if (stored_bytes := stored_bytes + len(data)) > MAX_BODY_BYTES:
-            message = f"the stored conversation is over {MAX_BODY_BYTES >> 20} MiB; start a new one"
+    def limited(data: bytes) -> list[Item]:
+        nonlocal stored_bytes, image_bytes
+        stored = msgspec.json.decode(data, type=list[Item])
+        stored_bytes += len(data)
+        image_bytes += sum(item.image_bytes for item in stored)
+        if stored_bytes > min(MAX_BODY_BYTES + image_bytes, MAX_IMAGE_BODY_BYTES):
+            message = (
+                f"the stored conversation is over {MAX_BODY_BYTES >> 20} MiB, or "
+                f"{MAX_IMAGE_BODY_BYTES >> 20} MiB with its images; start a new one"
+            )
             raise ApiError(message, "input", status=413)
-        return data
+        return stored
 
     items = []
     if previous := request.previous_response_id:
-        items = msgspec.json.decode(limited(store.conversation(previous)), type=list[Item])
+        items = limited(store.conversation(previous))
     given = request.input
     for item in [Item(role="user", content=given)] if isinstance(given, str) else given:
         if item.kind == "item_reference":
-            item = msgspec.json.decode(limited(store.item(item.id or "")), type=Item)
+            (item,) = limited(b"[%b]" % store.item(item.id or ""))
         items.append(item)
     if len(items) > MAX_ITEMS:
         raise ApiError(f"the conversation has over {MAX_ITEMS:,} items; start a new one", "input")

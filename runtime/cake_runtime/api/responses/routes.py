@@ -6,7 +6,7 @@ from aiohttp import web
 
 from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.generation.leniency import Json
-from cake_runtime.api.generation.service import GenerationService
+from cake_runtime.api.generation.service import FromPrompt, GenerationService
 from cake_runtime.api.responses.request import translate
 from cake_runtime.api.responses.store import ResponseStore
 
@@ -14,9 +14,11 @@ from cake_runtime.api.responses.store import ResponseStore
 def routes(service: GenerationService) -> list[web.RouteDef]:
     store = ResponseStore(cache := ByteCache())
 
-    def count_tokens(given: Json, ignored: list[str]) -> Json:
-        tokens = service.prompt_tokens(translate(store, given), ignored)
-        return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+    def count_tokens(given: Json, _: list[str]) -> FromPrompt:
+        return FromPrompt(
+            translate(store, given),
+            lambda tokens: {"object": "response.input_tokens", "input_tokens": len(tokens)},
+        )
 
     async def retrieve(http: web.Request) -> web.Response:
         return web.json_response(body=store.response(http.match_info["id"]))

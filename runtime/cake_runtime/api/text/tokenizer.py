@@ -1,7 +1,7 @@
 """The parts of a model that the master loads: tokenizer, chat template and generation config."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from cake_runtime.api.text.templates.control_tokens import ControlTokens, Escape
 from cake_runtime.api.text.templates.infill import InfillFormat
 from cake_runtime.api.text.templates.template_probe import probe
 from cake_runtime.api.text.tokenizer_loader import GenerationConfig as GenerationConfig
-from cake_runtime.api.text.tokenizer_loader import load_tokenizer
+from cake_runtime.api.text.tokenizer_loader import load_tokenizer, tokenizer_folder
 
 _PIECE_CHARACTERS = 8192
 _TOKENS_PER_CUT = 8
@@ -41,10 +41,16 @@ class Tokenizer:
         self._infill = InfillFormat.of(vocabulary)
         self.can_infill = self._infill is not None
         self.infill_end_tokens = frozenset(self._infill.ends.values() if self._infill else ())
-        self._control = ControlTokens(self._tokenizer, self._infill.ends if self._infill else ())
-        self._template = ChatTemplate(self._tokenizer)
-        self.chat_template = self._template.source
-        self.traits = probe(self._template)
+        self.model_config = checkpoint.config
+        self.folder = partial(tokenizer_folder, model, checkpoint)
+        self.image_token = _image_token(checkpoint.config)
+        more = [text for text, token in vocabulary.items() if token == self.image_token]
+        self._control = ControlTokens(
+            self._tokenizer, [*more, *(self._infill.ends if self._infill else ())]
+        )
+        self.template = ChatTemplate(self._tokenizer)
+        self.chat_template = self.template.source
+        self.traits = probe(self.template)
         self._added = self._tokenizer.get_added_vocab()
         self.dialect = Dialect.of(
             self._tokenizer.chat_template or "", usable_template(self._tokenizer.response_template)
@@ -65,6 +71,10 @@ class Tokenizer:
             _vocabulary, self._decoder, self._added, self.vocab_size, self.end_tokens
         )
         self.grammars = GrammarClient(self._vocabulary)
+
+    @property
+    def wrapped(self) -> Any:
+        return self._tokenizer
 
     @cached_property
     def digest(self) -> str:
@@ -107,10 +117,12 @@ class Tokenizer:
         tools: Sequence[dict[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        expand: Callable[[str], str] = str,
     ) -> list[int]:
         """Renders and encodes a chat, and checks that the context leaves room for a reply.
 
-        Control tokens inside messages are encoded as plain text.
+        Control tokens inside messages are encoded as plain text. `expand` replaces the images'
+        placeholders.
         """
         if not self.chat_template:
             raise ApiError(
@@ -126,10 +138,10 @@ class Tokenizer:
         marked = messages if isinstance(messages, Escaped) else self.escape(messages)
         tools, settings = self.escape([tools, variables])
         if continue_final_message:
-            text = self._template.render_prefill(marked, tools, settings, self.dialect.thinking)
+            text = self.template.render_prefill(marked, tools, settings, self.dialect.thinking)
         else:
-            text = self._template.render(marked, tools, settings)
-        text = self._control.restore_marks(text)
+            text = self.template.render(marked, tools, settings)
+        text = expand(self._control.restore_marks(text))
         return self._checked(self._encode_marked(text, context, "messages"), context, "messages")
 
     def raw_prompt(self, prompt: str | list[int], context: int) -> list[int]:
@@ -196,12 +208,17 @@ class Tokenizer:
         return tokens
 
     def _check_variable(self, name: str) -> None:
-        if name not in self._template.variables:
+        if name not in self.template.variables:
             raise ApiError(
                 f"the model's chat template does not take {name[:64]!r}; leave it out",
                 name if name == "reasoning_effort" else "chat_template_kwargs",
                 "unsupported_parameter",
             )
+
+
+def _image_token(config: Mapping[str, Any]) -> int | None:
+    token = config.get("image_token_id", config.get("image_token_index"))
+    return token if isinstance(token, int) else None
 
 
 def _decoder(tokenizer: Any, markup: str) -> tokenizers.Tokenizer:

@@ -34,11 +34,16 @@ class GenerationConfig(msgspec.Struct):
             self.temperature = 0.0
 
 
+def tokenizer_folder(model: str, checkpoint: Checkpoint) -> Path:
+    """It also holds the settings of the model's image processor."""
+    commit = checkpoint.revision
+    return small_files(model, commit, TOKENIZER_FILES) if commit else Path(model)
+
+
 def load_tokenizer(model: str, checkpoint: Checkpoint) -> tuple[Any, GenerationConfig]:
     if checkpoint.shards:
         return _from_gguf(model, checkpoint)
-    commit = checkpoint.revision
-    folder = small_files(model, commit, TOKENIZER_FILES) if commit else Path(model)
+    folder = tokenizer_folder(model, checkpoint)
     defaults = _generation_config(folder / "generation_config.json")
     # Without one of these files, transformers silently builds an empty tokenizer.
     if not (found := [name for name in VOCABULARY_FILES if (folder / name).exists()]):

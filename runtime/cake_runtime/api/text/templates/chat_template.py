@@ -10,6 +10,7 @@ from cake_runtime.api.text.templates.template_source import undeclared_variables
 from cake_runtime.api.text.tools import Message, Schema
 
 _CUT = "PrefillGoesHere"
+_QUESTION = "QuestionGoesHere"
 _GIVEN = {"self", "messages", "conversations", "raise_exception", "strftime_now"}
 
 
@@ -30,9 +31,14 @@ class ChatTemplate:
         self.variables = names - {*_GIVEN, *tokenizer.special_tokens_map, *arguments}
         """The variables that a request may set."""
         self._no_tools: list[Schema] | None = None
-        if not self._renders_a_question():  # A template for tools may loop over them regardless.
+        self._needs_parts = False
+        """Whether it reads even a plain text only as a list of parts, as SmolVLM's does."""
+        if self._question() is None:  # A template for tools may loop over them regardless.
             self._no_tools = []
-            self._no_tools = [] if self._renders_a_question() else None
+            self._no_tools = None if self._question() is None else []
+        if _QUESTION not in (self._question() or ""):
+            self._needs_parts = True
+            self._needs_parts = _QUESTION in (self._question() or "")
 
     def render(
         self,
@@ -45,7 +51,7 @@ class ChatTemplate:
         try:
             source = self._tokenizer.get_chat_template(tools=listed)
             text: str = self._tokenizer.apply_chat_template(
-                list(messages),
+                list(map(_in_parts, messages) if self._needs_parts else messages),
                 tools=listed,
                 chat_template=self._faster[source],
                 add_generation_prompt=add_generation_prompt,
@@ -75,12 +81,20 @@ class ChatTemplate:
         start, found, _ = whole.rpartition(_CUT)
         return (start if found else self.render(earlier, tools, variables)) + str(text)
 
-    def _renders_a_question(self) -> bool:
+    def _question(self) -> str | None:
         try:
-            self.render([{"role": "user", "content": "Hi"}])
+            return self.render([{"role": "user", "content": _QUESTION}])
         except TemplateRefusal:
-            return False
-        return True
+            return None
+
+
+def _in_parts(message: Message) -> Message:
+    text = message.get("content")
+    return (
+        message | {"content": [{"type": "text", "text": text}]}
+        if isinstance(text, str)
+        else message
+    )
 
 
 def _with_reasoning(prompt: str, text: str, thinking: ReasoningFormat) -> str:

@@ -60,7 +60,16 @@ spec:
                 - rule: >-
                     !has(self.model) || !has(self.model.volume) || !has(self.model.tokenSecretRef)
                     || (has(self.draft) && has(self.draft.id))
+                    || (has(self.adapters) && self.adapters.exists(each, has(each.id)))
                   message: a volume needs no Hub token; remove model.tokenSecretRef
+                - rule: >-
+                    !has(self.adapters) || has(self.model.volume)
+                    || !self.adapters.exists(each, has(each.subPath))
+                  message: an adapter's subPath is on the model's volume; set model.volume, or use its id
+                - rule: >-
+                    !has(self.adapters) || !has(self.model.id)
+                    || !self.adapters.exists(each, each.name == self.model.id)
+                  message: an adapter has the model's own name; rename it
               properties:
                 model:
                   description: The checkpoint to serve, from the Hugging Face Hub or a volume.
@@ -217,6 +226,42 @@ spec:
                       <<: *subPath
                       description: The draft model's folder or GGUF file inside model.volume.
                       minLength: 1
+                adapters:
+                  description: LoRA adapters, which a request picks by its model. An edit here restarts no worker.
+                  type: array
+                  maxItems: 32
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    required: [name]
+                    x-kubernetes-validations:
+                      - rule: has(self.id) || has(self.subPath)
+                        message: give an adapter a Hub id, or a subPath on the model's volume
+                      - rule: "!(has(self.id) && has(self.subPath))"
+                        message: an adapter's id and subPath are both set; remove one
+                      - rule: "!has(self.subPath) || self.revision == 'main'"
+                        message: a volume has no revisions; remove the adapter's revision
+                    properties:
+                      name:
+                        description: What a request gives as its model.
+                        type: string
+                        maxLength: 63
+                        x-kubernetes-validations:
+                          - rule: self.matches(r'^\w[\w.-]*$')
+                            message: name an adapter with at most 63 letters, digits, dots, dashes and underscores
+                      id:
+                        description: A Hub id. It is read with the model's token.
+                        type: string
+                        maxLength: 200
+                        x-kubernetes-validations:
+                          - rule: self.matches(r'^\w[\w.-]*(/\w[\w.-]*)?$')
+                            message: write a Hub id such as org/sql-lora; for a folder, use subPath
+                      revision: *revision
+                      subPath:
+                        <<: *subPath
+                        description: The adapter's folder inside model.volume.
+                        minLength: 1
                 context:
                   description: The longest request in tokens. By default, as long as the KV cache and the model allow.
                   type: integer
@@ -428,7 +473,7 @@ spec:
                           - rule: >-
                               !self.matches('^--(model|revision|dtype|quantization|context|concurrency|topology|kv-cache-(dtype|tokens)|expert-offload)(=|$)')
                               && !self.matches('^--(name|address|api|host|port|probe-address|api-key|api-key-file|cluster-key|ui-auth)(=|$)')
-                              && !self.matches('^--(draft|draft-revision|tensor-parallel)(=|$)')
+                              && !self.matches('^--(draft|draft-revision|tensor-parallel|adapter)(=|$)')
                             message: >-
                               args has a flag that the operator sets or that holds a secret; use its
                               field of the spec, or env with a secretKeyRef

@@ -12,6 +12,7 @@ from cake_planner.errors import CakeError
 GROUP = "cakecluster.io"
 API_VERSION = f"{GROUP}/v1alpha1"
 KIND = "CakeCluster"
+MAX_ADAPTERS = 32
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -151,6 +152,31 @@ class DraftSpec(SpecSection, frozen=True):
         _check_sub_path(self.sub_path)
 
 
+class AdapterSpec(SpecSection, frozen=True):
+    name: str
+    """What a request gives as its `model`."""
+    id: str | None = None
+    revision: Annotated[str, Meta(min_length=1, max_length=255)] = "main"
+    sub_path: Text | None = None
+    """A folder on the model's volume."""
+
+    def __post_init__(self) -> None:
+        require(
+            re.fullmatch(r"\w[\w.-]{0,62}", self.name, re.ASCII),
+            "name an adapter with at most 63 letters, digits, dots, dashes and underscores",
+        )
+        if self.sub_path is None:
+            require(self.id, "give an adapter a Hub id, or a subPath on the model's volume")
+            require(
+                is_hub_id(self.id or "") and ":" not in (self.id or ""),
+                "write a Hub id such as org/sql-lora; for a folder, use subPath",
+            )
+            return
+        require(self.id is None, "an adapter's id and subPath are both set; remove one")
+        require(self.revision == "main", "a volume has no revisions; remove the adapter's revision")
+        _check_sub_path(self.sub_path)
+
+
 class Toleration(SpecSection, frozen=True):
     key: str = ""
     operator: Literal["Equal", "Exists"] = "Equal"
@@ -232,7 +258,7 @@ def check_env(env: Env) -> None:
 RESERVED_FLAGS = re.compile(
     "(--(model|revision|dtype|quantization|context|concurrency|topology|name|address|api"
     "|probe-address|api-key|api-key-file|cluster-key|ui-auth|kv-cache-dtype|kv-cache-tokens"
-    "|expert-offload|draft|draft-revision|tensor-parallel|host|port))(=|$)"
+    "|expert-offload|draft|draft-revision|tensor-parallel|adapter|host|port))(=|$)"
 )
 """The plan or the Services depend on these flags, or they would put a secret in an argument
 list."""
@@ -330,6 +356,7 @@ class ClusterSpec(SpecSection, frozen=True):
     scale_up: ScaleUpSpec | None = None
     idle_seconds: Count | None = None
     draft: DraftSpec | None = None
+    adapters: Annotated[tuple[AdapterSpec, ...], Meta(max_length=MAX_ADAPTERS)] = ()
 
     def __post_init__(self) -> None:
         require(
@@ -337,7 +364,15 @@ class ClusterSpec(SpecSection, frozen=True):
             "draft.subPath is on the model's volume; set model.volume, or use draft.id",
         )
         require(
-            self.model.id or (self.draft and self.draft.id) or not self.model.token_secret_ref,
+            self.model.volume or not any(adapter.sub_path for adapter in self.adapters),
+            "an adapter's subPath is on the model's volume; set model.volume, or use its id",
+        )
+        names = {adapter.name for adapter in self.adapters}
+        require(len(names) == len(self.adapters), "two adapters have one name; rename one")
+        require(self.model.id not in names, "an adapter has the model's own name; rename it")
+        sources = self.model, self.draft, *self.adapters
+        require(
+            any(source and source.id for source in sources) or not self.model.token_secret_ref,
             "a volume needs no Hub token; remove model.tokenSecretRef",
         )
 

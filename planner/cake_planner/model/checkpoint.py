@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from cake_planner.errors import CakeError
-from cake_planner.model.families import check_supported
+from cake_planner.model.families import check_family, check_supported
 from cake_planner.model.file_version import FileVersion, open_unchanged
 from cake_planner.model.ggml import BLOCK_TYPES
 from cake_planner.model.gguf.header import MAGIC
@@ -31,6 +32,8 @@ from cake_planner.model.model_files import LFS_POINTER
 from cake_planner.model.model_files import MAX_SHARDS as MAX_SHARDS
 from cake_planner.model.model_files import ModelFiles as ModelFiles
 from cake_planner.model.model_files import TensorInfo as TensorInfo
+from cake_planner.model.pooling import POOLING
+from cake_planner.model.pooling_files import read_pooling
 from cake_planner.model.refusals import not_served, other_format
 
 CONFIG = "config.json"
@@ -156,6 +159,8 @@ def local_files(path: Path, versions: dict[str, FileVersion]) -> Iterator[ModelF
         found = list(folder.iterdir())
         with suppress(OSError):  # A repository keeps each set of shards in a folder of its own.
             found += folder.glob("*/*.gguf") if folder == path else ()
+        with suppress(OSError):  # So does each module of sentence-transformers with its settings.
+            found += folder.glob(f"*/{CONFIG}") if folder == path else ()
         sizes = {str(f.relative_to(folder)): f.stat().st_size for f in found if f.is_file()}
         yield ModelFiles(str(folder), sizes, read, sizes)
     except OSError as error:
@@ -186,7 +191,7 @@ def read_checkpoint(files: ModelFiles, revision: str = "", variant: str = "") ->
     config = _read_config(files)
     check_supported(config)
     if WEIGHTS in files.names:  # A single file takes precedence over an index, as in transformers.
-        return Checkpoint(config, _read_header(files, WEIGHTS), revision)
+        return Checkpoint(config, read_safetensors_header(files, WEIGHTS), revision)
     if INDEX not in files.names:
         raise _missing(files, f"{WEIGHTS} or {INDEX}")
     tensors = _read_shards(files)
@@ -213,21 +218,24 @@ def _read_gguf(files: ModelFiles, name: str, variant: str, sizes: dict[str, int]
 
 
 def _read_config(files: ModelFiles) -> dict[str, Any]:
-    config = _read_json(files, CONFIG, dict[str, Any], MAX_JSON_BYTES)
+    config = read_json(files, CONFIG, dict[str, Any], MAX_JSON_BYTES)
     settings = config.get("quantization_config")
     if QUANT_CONFIG in files.names and not (
         isinstance(settings, dict) and settings.get("quant_method")
     ):
-        config["quantization_config"] = _read_json(
+        config["quantization_config"] = read_json(
             files, QUANT_CONFIG, dict[str, Any], MAX_JSON_BYTES
         )
+    check_family(config)
+    if pooling := read_pooling(files, config, partial(read_json, files, limit=MAX_JSON_BYTES)):
+        config[POOLING] = json.loads(msgspec.json.encode(pooling))
     return config
 
 
 def _bundled(files: ModelFiles, held: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
     """Adds the tensors that a bundle lacks, and restores the types that it stores as bytes."""
     tensors = dict(held)
-    for name, entry in _read_json(files, BUNDLE, dict[str, _HeaderEntry], MAX_HEADER_BYTES).items():
+    for name, entry in read_json(files, BUNDLE, dict[str, _HeaderEntry], MAX_HEADER_BYTES).items():
         if not (tensor := held.get(name)):
             tensors[name] = TensorInfo("", entry.dtype, entry.shape, *entry.data_offsets)
         elif entry.dtype not in ITEM_BYTES:
@@ -240,7 +248,7 @@ def _bundled(files: ModelFiles, held: dict[str, TensorInfo]) -> dict[str, Tensor
 
 
 def _read_shards(files: ModelFiles) -> dict[str, TensorInfo]:
-    shard_of = _read_json(files, INDEX, _Index, MAX_INDEX_BYTES).weight_map
+    shard_of = read_json(files, INDEX, _Index, MAX_INDEX_BYTES).weight_map
     if len(shard_of) > MAX_TENSORS:
         raise not_served(
             f"{INDEX} in {files.place} lists {len(shard_of):,} tensors, and the limit is "
@@ -254,14 +262,16 @@ def _read_shards(files: ModelFiles) -> dict[str, TensorInfo]:
         if "/" in shard or shard not in files.names:
             raise files.damaged(INDEX, f"names {shard!r:.100}, which is not a file beside it")
     with ThreadPoolExecutor(8) as pool:  # On the Hub, each header costs two round trips.
-        headers = dict(zip(shards, pool.map(lambda s: _read_header(files, s), shards), strict=True))
+        headers = dict(
+            zip(shards, pool.map(lambda s: read_safetensors_header(files, s), shards), strict=True)
+        )
     for name, shard in shard_of.items():
         if name not in headers[shard]:
             raise files.damaged(shard, f"lacks {name!r:.100}, which the index places there")
     return {name: headers[shard][name] for name, shard in shard_of.items()}
 
 
-def _read_header(files: ModelFiles, file: str) -> dict[str, TensorInfo]:
+def read_safetensors_header(files: ModelFiles, file: str) -> dict[str, TensorInfo]:
     prefix, size = files.read(file, 0, len(LFS_POINTER))
     files.refuse_lfs_pointer(file, prefix)
     if prefix.startswith(MAGIC):
@@ -301,7 +311,7 @@ def _read_header(files: ModelFiles, file: str) -> dict[str, TensorInfo]:
     return tensors
 
 
-def _read_json(files: ModelFiles, file: str, kind: type[_T], limit: int) -> _T:
+def read_json(files: ModelFiles, file: str, kind: type[_T], limit: int) -> _T:
     size = files.sizes.get(file, 0)
     if size <= limit:
         data, size = files.read(file, 0, limit)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from cake_planner.errors import CakeError
+from cake_planner.model.families import ENCODERS
 from cake_planner.model.kv_cache import KVCacheSpec, layer_caches
 
 MAX_LAYERS = 1024
@@ -78,6 +79,12 @@ class _Blocks(msgspec.Struct):
     hybrid_override_pattern: str = ""
 
 
+class _Roberta(msgspec.Struct):
+    """Its positions are counted from the one after this."""
+
+    pad_token_id: _Count = 1
+
+
 class _Heads(msgspec.Struct):
     num_key_value_heads: _Size | None = None
     head_dim: _Size | None = None
@@ -112,6 +119,7 @@ class ModelConfig(msgspec.Struct):
     head_dim: _Size | None = None
     tie_word_embeddings: bool = False
     num_nextn_predict_layers: _Count = 0
+    first_position: _Count = 0
 
     rope_parameters: _RopeConfig | None = None
     rope_scaling: _RopeConfig | None = None
@@ -143,13 +151,16 @@ class ModelConfig(msgspec.Struct):
     """Which layers have attention, in a family whose layers each have only one block."""
 
     def __post_init__(self) -> None:
+        if self.first_position >= self.max_position_embeddings:
+            raise ValueError("max_position_embeddings leaves no position after pad_token_id")
         if self.linear_num_value_heads and not self.linear_value_head_dim:
             width = self.mamba_expand * self.hidden_size
             self.linear_value_head_dim = width // self.linear_num_value_heads
 
     @property
     def max_context(self) -> int:
-        return min(self.max_position_embeddings, self.index_topk or self.max_position_embeddings)
+        positions = self.max_position_embeddings - self.first_position
+        return min(positions, self.index_topk or positions)
 
     @property
     def short_context(self) -> int:
@@ -211,7 +222,9 @@ class ModelConfig(msgspec.Struct):
 def read_config(text: Mapping[str, Any]) -> ModelConfig:
     renamed = {ours: text[name] for name, ours in _SYNONYMS.items() if text.get(name) is not None}
     settings = {**_DEFAULTS.get(text["model_type"], {}), **text, **renamed}
-    settings["attention_layers"] = None
+    settings |= {"attention_layers": None, "first_position": 0}
+    if text["model_type"] in ("roberta", "xlm-roberta"):
+        settings["first_position"] = read_settings(text, _Roberta).pad_token_id + 1
     if text["model_type"] == "nemotron_h":
         blocks = read_settings(text, _Blocks)
         kinds = blocks.layers_block_type or blocks.layer_types or blocks.hybrid_override_pattern
@@ -222,6 +235,8 @@ def read_config(text: Mapping[str, Any]) -> ModelConfig:
 
 def kv_cache_specs(text: Mapping[str, Any]) -> list[KVCacheSpec]:
     config = read_config(text)
+    if config.model_type in ENCODERS:
+        return [KVCacheSpec()] * config.num_hidden_layers
     read_settings(text, _CacheSettings)
     settings = {**text, **msgspec.structs.asdict(config)}
     return layer_caches(settings, config.kv_heads, config.key_dim, config.attention_layers)

@@ -14,6 +14,15 @@ model's cache for a longer context would be many times its weights."""
 
 def draft_workload(draft: ModelShape, target: ModelShape, workload: Workload) -> Workload:
     """Beside a quantised model, a 16-bit draft would be slow, and one of 4 bits guesses worse."""
+    if target.pooling:
+        raise CakeError(
+            "the model embeds or reranks, and so has no tokens to guess; leave out the draft model",
+            "InvalidDraft",
+        )
+    if draft.pooling:
+        raise CakeError(
+            "the draft model embeds or reranks; choose one that generates text", "InvalidDraft"
+        )
     if draft.recurrent:
         raise CakeError(
             f"the draft model ({draft.family}) has recurrent layers, which cannot take back a "

@@ -7,6 +7,7 @@ from typing import Any
 from cake_planner.errors import CakeError
 from cake_planner.model.aliases import resolve_alias
 from cake_planner.model.formats import format_of
+from cake_planner.model.pooling import POOLING
 from cake_planner.model.refusals import OTHER_FAMILY, not_served
 
 FAMILIES = (
@@ -44,6 +45,8 @@ FAMILIES = (
     "granitemoeshared",
     "granitemoehybrid",
 )
+ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert")
+"""Families that only embed or rerank. Those in `FAMILIES` may do so too."""
 OVERFLOW_FLOAT16 = ("gemma2", "gemma3_text", "glm4", "gpt_oss")
 """Families whose activations can overflow float16, so `auto` never picks that dtype for them."""
 GEMMA4 = ("gemma4_text", "gemma4_unified_text")
@@ -60,7 +63,7 @@ WRAPPERS = {
 }
 """Maps each multimodal family to the type of its text model. Only the text model is served."""
 
-_GENERATIVE = "name a model that was trained to generate text, such as an instruct model"
+_SERVED = "name an instruct model, or an embedder or a reranker such as those of BERT or Qwen3"
 _NAME_THEIR_TEXT_MODEL = {"mistral3", "kimi_k25"}
 _TIED_BY_DEFAULT = {"gemma2", "gemma3_text", *GEMMA4, "cohere", "smollm3", "starcoder2"}
 _NOT_READ = re.compile(
@@ -78,11 +81,29 @@ _RENAMED = {
     "backbone.": "model.",
     "model.embeddings.": "model.embed_tokens.",
     "model.norm_f.": "model.norm.",
+    # The first BERT checkpoints
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
 }
+_ENCODER_PREFIX = r"(?:bert\.|roberta\.|model\.)?"
+_ENCODER_NOT_READ = re.compile(rf"cls\.|{_ENCODER_PREFIX}embeddings\.(position|token_type)_ids")
+_WITHOUT_LM_HEAD = {
+    re.compile(f"^{_ENCODER_PREFIX}{stored}"): canonical
+    for stored, canonical in {
+        r"embeddings\.(?:word|tok)_embeddings\.": "model.embed_tokens.",
+        r"embeddings\.(\w+\.)": r"model.embed_tokens.\1",
+        r"(?:encoder\.layer|layers)\.": "model.layers.",
+        r"embed_tokens\.": "model.embed_tokens.",
+        r"(?:final_)?norm\.": "model.norm.",
+        r"((?:pooler|head|classifier)\.(?:dense|norm)\.)": r"score.\1",
+        r"classifier\.(?:out_proj\.)?": "score.",
+    }.items()
+}
+"""Gives encoders, and decoders that were saved without a head, the parts of any other model."""
 
 
 def unsupported(problem: str) -> CakeError:
-    return not_served(problem, f"{OTHER_FAMILY}: " + ", ".join(FAMILIES))
+    return not_served(problem, f"{OTHER_FAMILY}: " + ", ".join((*FAMILIES, *ENCODERS)))
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,6 +113,8 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         text = _unwrapped(config, family)
     elif family == "mistral" and config.get("layer_types"):  # As transformers loads it.
         text["model_type"] = "ministral"
+    if POOLING in config:  # It has no LM head.
+        text |= {POOLING: config[POOLING], "tie_word_embeddings": False}
     tied = str(text.get("model_type")) in _TIED_BY_DEFAULT
     return {"tie_word_embeddings": tied} | resolve_alias(text)
 
@@ -119,27 +142,39 @@ def canonical_name(tensor_name: str) -> str | None:
 
     Those are the tensors for vision, audio, multi-token prediction and sparse attention's indexer.
     """
-    if _NOT_READ.match(tensor_name):
+    if _NOT_READ.match(tensor_name) or _ENCODER_NOT_READ.match(tensor_name):
         return None
     for stored, canonical in _RENAMED.items():
         tensor_name = tensor_name.replace(stored, canonical)
-    return re.sub(r"^(model\.)?language_model\.", r"\1", tensor_name)
+    tensor_name = re.sub(r"^(model\.)?language_model\.", r"\1", tensor_name)
+    if tensor_name.startswith("model.layers."):  # A large mixture has 100,000 of these.
+        return tensor_name
+    for pattern, canonical in _WITHOUT_LM_HEAD.items():
+        tensor_name = pattern.sub(canonical, tensor_name)
+    return tensor_name
+
+
+def check_family(config: Mapping[str, Any]) -> None:
+    family = text_config(config).get("model_type")
+    if family is None:
+        raise unsupported("config.json names no model_type")
+    if family not in (*FAMILIES, *ENCODERS):
+        raise unsupported(f"the family {family!r:.60} is not served")
 
 
 def check_supported(config: Mapping[str, Any]) -> None:
+    check_family(config)
     text = text_config(config)
-    family = text.get("model_type")
-    if family is None:
-        raise unsupported("config.json names no model_type")
-    if family not in FAMILIES:
-        raise unsupported(f"the family {family!r:.60} is not served")
+    family, pools = text["model_type"], POOLING in text
     format_of(text)
+    if family in ENCODERS:
+        _check_encoder(text)
     if family in GEMMA4:
         _check_gemma4(text)
     # With "vision", only an image's tokens see later ones.
-    ahead = text.get("use_bidirectional_attention")
-    if ahead and not (ahead == "vision" and family in GEMMA4):
-        raise not_served("bidirectional attention is not served", _GENERATIVE)
+    ahead = text.get("use_bidirectional_attention") or (pools and text.get("is_causal") is False)
+    if ahead and family not in ENCODERS and not (ahead == "vision" and family in GEMMA4):
+        raise not_served("bidirectional attention is not served in a decoder", _SERVED)
     rope = text.get("rope_parameters") or text.get("rope_scaling")
     long = isinstance(rope, dict) and "longrope" in (rope.get("rope_type"), rope.get("type"))
     if long and family != "phi3":
@@ -148,8 +183,23 @@ def check_supported(config: Mapping[str, Any]) -> None:
         )
     names = config.get("architectures")
     generates = "CausalLM|ConditionalGeneration"
-    if isinstance(names, list) and names and not re.search(generates, str(names)):
-        raise not_served(f"{names[0]!r:.60} is not a model that generates text", _GENERATIVE)
+    name = names[0] if isinstance(names, list) and names else None
+    if not pools and (family in ENCODERS or (name and not re.search(generates, str(names)))):
+        raise not_served(
+            f"{name or family!r:.60} is not a model that generates text, embeds or reranks", _SERVED
+        )
+
+
+def _check_encoder(text: Mapping[str, Any]) -> None:
+    for setting in "is_decoder", "add_cross_attention":
+        if text.get(setting):
+            raise not_served(f"an encoder with {setting} is not served", _SERVED)
+    positions = text.get("position_embedding_type") or "absolute"
+    if positions != "absolute" and text["model_type"] != "modernbert":
+        raise not_served(
+            f"the position_embedding_type {positions!r:.60} is not served",
+            "choose a model with absolute positions, or a ModernBERT",
+        )
 
 
 def _check_gemma4(text: Mapping[str, Any]) -> None:

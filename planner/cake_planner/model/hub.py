@@ -37,6 +37,8 @@ from cake_planner.model.checkpoint import (
     read_folder,
 )
 from cake_planner.model.gguf.header import metadata_of, read_header
+from cake_planner.model.pooling import POOLING
+from cake_planner.model.pooling_files import MODULES
 from cake_planner.model.refusals import other_name
 from cake_planner.schema.spec import is_hub_id, split_variant
 
@@ -99,7 +101,8 @@ def read_hub(repo_id: str, revision: str | None = None) -> Checkpoint:
     if checkpoint := weight_cache.load_metadata(repo_id, commit):
         weight_cache.save_ref(repo_id, revision, commit)
         return checkpoint
-    checkpoint = _read_cache(repo_id, commit) or read_checkpoint(files, commit, variant)
+    cached = None if MODULES in files.names else _read_cache(repo_id, commit)
+    checkpoint = cached or read_checkpoint(files, commit, variant)
     weight_cache.save_metadata(repo_id, revision, checkpoint)
     return checkpoint
 
@@ -303,7 +306,8 @@ def _read_range(repo_id: str, commit: str, name: str, start: int, end: int) -> t
 def _read_cache(repo_id: str, revision: str, offline: bool = False) -> Checkpoint | None:
     """Reads from the weight cache, or from the huggingface_hub cache if that is complete.
 
-    That cache may hold only some GGUF variants, so it decides among them only when offline.
+    That cache may hold only some GGUF variants, so it decides among them only when offline. It also
+    lacks the sentence-transformers files of a model that transformers has downloaded.
     """
     commit = weight_cache.commit_of(repo_id, revision)
     if commit and (checkpoint := weight_cache.load_metadata(repo_id, commit)):
@@ -314,9 +318,13 @@ def _read_cache(repo_id: str, revision: str, offline: bool = False) -> Checkpoin
         commit = commit or (cache / "refs" / revision).read_text()
         if weight_cache.is_commit(commit):
             checkpoint = read_folder(cache / "snapshots" / commit, variant)
-            if offline or not checkpoint.variant:
+            if offline or not (checkpoint.variant or _may_pool(checkpoint)):
                 return replace(checkpoint, revision=commit, versions={})
     return None
+
+
+def _may_pool(checkpoint: Checkpoint) -> bool:
+    return POOLING in checkpoint.config or "embed_tokens.weight" in checkpoint.tensors
 
 
 def _not_found(message: str) -> CakeError:

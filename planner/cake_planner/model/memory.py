@@ -70,7 +70,7 @@ def workload(
 ) -> Workload:
     """Fills in the defaults, and checks the settings against the model."""
     if context is None:
-        context = min(DEFAULT_CONTEXT, shape.max_context)
+        context = shape.max_context if shape.is_encoder else min(DEFAULT_CONTEXT, shape.max_context)
     if concurrency is None:
         concurrency = DEFAULT_CONCURRENCY
     if not 1 <= context <= shape.max_context:
@@ -84,6 +84,11 @@ def workload(
     _check_choice("dtype", dtype, ("auto", *DTYPE_BYTES))
     _check_choice("quantization", quantization, QUANTIZATIONS)
     _check_choice("KV cache dtype", kv_cache_dtype, KV_CACHE_DTYPES)
+    if shape.is_encoder and (kv_cache_dtype != "auto" or kv_cache_tokens is not None):
+        raise CakeError(
+            f"an encoder ({shape.family}) has no KV cache; leave out the cache's dtype and size",
+            "InvalidSpec",
+        )
     if kv_cache_tokens is not None and kv_cache_tokens < context:
         raise CakeError(
             f"a KV cache of {kv_cache_tokens} tokens cannot hold a context of {context}; "
@@ -136,6 +141,8 @@ def vocabulary_bytes(shape: ModelShape, workload: Workload, embedding: bool = Fa
     """The size of the LM head or the embedding. `quantization` takes them no lower than int8."""
     if packed := shape.packed_embedding if embedding else shape.packed_head:
         return packed
+    if shape.pooling and not embedding:
+        return 0
     quantization = "none" if workload.quantization == "none" else "int8"
     weights = shape.vocab_size * shape.hidden_size
     return _matrix_bytes(weights, shape.vocab_size, workload.dtype, quantization)
@@ -149,7 +156,8 @@ def weight_bytes(shape: ModelShape, workload: Workload, segments: Segments) -> i
     layers = sum(
         layer_bytes(shape, workload, i) * count for i, count in _layer_kinds(shape, segments)
     )
-    return layers + embedding + head + final_norm + embeds * vision_bytes(shape, workload)
+    pooling = 4 * _pooling_weights(shape, segments)
+    return layers + embedding + head + final_norm + pooling + embeds * vision_bytes(shape, workload)
 
 
 def vision_bytes(shape: ModelShape, workload: Workload) -> int:
@@ -188,6 +196,8 @@ def activation_bytes(
     shape: ModelShape, workload: Workload, segments: Segments, batch_tokens: int = MAX_BATCH_TOKENS
 ) -> int:
     """The activation memory of the largest batch. It does not depend on the number of layers."""
+    if shape.is_encoder:  # An input is never split into chunks.
+        batch_tokens = max(batch_tokens, workload.context)
     attention_width = shape.heads * max([shape.head_dim, *(c.key_dim for c in shape.caches)])
     per_token = 4 * shape.hidden_size + 4 * attention_width + 3 * shape.intermediate_size
     batch = batch_tokens * per_token * 4
@@ -266,7 +276,19 @@ def _kinds(pattern: str, segments: Segments) -> list[tuple[int, int]]:
 
 
 def _has_lm_head(shape: ModelShape, segments: Segments) -> bool:
+    return not shape.pooling and _ends_model(shape, segments)
+
+
+def _ends_model(shape: ModelShape, segments: Segments) -> bool:
     return any(segment.last == shape.layer_count - 1 for segment in segments)
+
+
+def _pooling_weights(shape: ModelShape, segments: Segments) -> int:
+    """What a pooling model holds before and after its layers, in float32 at most."""
+    if not shape.pooling:
+        return 0
+    inputs = shape.pooling.input_weights * any(segment.first == 0 for segment in segments)
+    return inputs + shape.pooling.head_weights * _ends_model(shape, segments)
 
 
 def _matrix_bytes(weights: int, rows: int, dtype: str, quantization: str) -> int:

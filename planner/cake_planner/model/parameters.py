@@ -27,6 +27,8 @@ from cake_planner.model.layouts import matrix_bytes
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
+SCORE = "score.weight"
+"""The last matrix of a reranker's head."""
 
 _MATRIX = re.compile(r".*\.weight|.*\.experts\.\w+_proj")
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}

@@ -39,8 +39,9 @@ def other_format(place: str, names: Collection[str]) -> CakeError | None:
     suffixes = {PurePath(name).suffix.lower() for name in names}
     if "adapter_config.json" in names:
         return not_served(
-            f"{place} holds an adapter that is not merged into its model",
-            "merge it with PEFT's merge_and_unload(), and name the folder that you save it to",
+            f"{place} holds an adapter, and not a whole model",
+            "name its base model, which is base_model_name_or_path in adapter_config.json, and add "
+            f"`--adapter NAME={place}` or an entry in spec.adapters",
         )
     if "params.json" in names and any(name.startswith("consolidated") for name in names):
         return not_served(f"{place} holds a model in Mistral's or Meta's own layout")

@@ -4,21 +4,24 @@ import math
 import re
 import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from cake_planner.batching import MAX_GPU_BATCH_TOKENS
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
+from cake_planner.model.adapters import AdapterShape
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.config import ModelConfig, kv_cache_specs, read_config
-from cake_planner.model.families import check_supported, text_config
+from cake_planner.model.families import ENCODERS, check_supported, text_config
 from cake_planner.model.kv_cache import KVCacheSpec
 from cake_planner.model.parameters import EMBEDDING as EMBEDDING
 from cake_planner.model.parameters import FINAL_NORM as FINAL_NORM
 from cake_planner.model.parameters import HEAD as HEAD
-from cake_planner.model.parameters import Parameter, is_matrix, parameters_of
+from cake_planner.model.parameters import SCORE, Parameter, is_matrix, parameters_of
+from cake_planner.model.pooling import PoolingMode, PoolingSettings, PoolingTask, pooling_settings
 from cake_planner.model.refusals import not_served
 from cake_planner.model.vision import VISION, vision_shape
 from cake_planner.model.vision import VisionShape as VisionShape
@@ -56,12 +59,22 @@ class LayerShape(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True
 class PoolingShape(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):
     """Describes a model that gives a vector or a score for each input, and no text."""
 
-    task: Literal["embed", "rerank"]
+    task: PoolingTask
     dimensions: _Count
     """The length of a result, which is 1 for a score."""
     encoder: bool = False
     """Whether tokens see later ones, so that an input is one chunk and needs no KV cache."""
-    mode: Literal["cls", "mean", "max", "lasttoken"] = "lasttoken"
+    mode: PoolingMode = "lasttoken"
+    input_weights: _Count = 0
+    """What an encoder's first stage holds beside the embedding: positions, types and a norm."""
+    head_weights: _Count = 0
+    """What the last stage holds after its layers: a final norm, and a reranker's head."""
+    final_norm: bool = True
+
+    @property
+    def head_parts(self) -> list[str]:
+        tensors = [FINAL_NORM] * self.final_norm + [SCORE] * (self.task == "rerank")
+        return [name.removesuffix(".weight") for name in tensors]
 
 
 class ModelShape(msgspec.Struct, rename="camel", frozen=True, kw_only=True, omit_defaults=True):
@@ -130,6 +143,10 @@ class ModelShape(msgspec.Struct, rename="camel", frozen=True, kw_only=True, omit
         return any(layer.experts for layer in (self.layer, *self.other_kinds))
 
     @property
+    def is_encoder(self) -> bool:
+        return bool(self.pooling and self.pooling.encoder)
+
+    @property
     def window(self) -> int:
         """The largest attention window, or 0 if every layer keeps all its tokens."""
         return max((cache.window for cache in self.caches), default=0)
@@ -155,12 +172,13 @@ class ModelShape(msgspec.Struct, rename="camel", frozen=True, kw_only=True, omit
         """The modules that a stage with these layers holds.
 
         The first layer also needs the embedding, and for `images` the vision tower. The last needs
-        the final norm and the LM head.
+        the final norm and the LM head, or what a pooling model has in their place.
         """
         indices = sorted({index for layers in ranges for index in layers.indices})
         tensors = [EMBEDDING] if 0 in indices else []
         if self.layer_count - 1 in indices:
-            tensors += [FINAL_NORM, EMBEDDING if self.tied else HEAD]
+            head = [FINAL_NORM, EMBEDDING if self.tied else HEAD]
+            tensors += self.pooling.head_parts if self.pooling else head
         ends = dict.fromkeys(name.removesuffix(".weight") for name in tensors)
         tower = [VISION] if images and self.vision and 0 in indices else []
         return [*(f"model.layers.{index}" for index in indices), *ends, *tower]
@@ -176,6 +194,9 @@ class Inspection(msgspec.Struct, frozen=True, omit_defaults=True):
     compressed: bytes = b""
     """Takes the place of a report that is too long: its JSON, in zlib's format."""
     draft: ModelShape | None = None
+    adapters: tuple[AdapterShape, ...] = ()
+    adapter_weights: _Count = 0
+    """The `Workload.adapter_weights` of these adapters."""
 
     def encode(self) -> bytes:
         """Returns JSON that fits in a termination message."""
@@ -209,9 +230,13 @@ def model_shape(checkpoint: Checkpoint) -> ModelShape:
     weights = parameters.by_name
 
     vocabulary = config.vocab_size, config.hidden_size
-    for name in (EMBEDDING,) if config.tie_word_embeddings else (EMBEDDING, HEAD):
+    settings = pooling_settings(text)
+    head = None if settings else EMBEDDING if config.tie_word_embeddings else HEAD
+    for name in filter(None, (EMBEDDING, head)):
         _check(weights, name, vocabulary)
-    _check(weights, FINAL_NORM, (config.hidden_size,))
+    pooling = settings and _pooling_shape(settings, config, weights)
+    if not pooling or pooling.final_norm:
+        _check(weights, FINAL_NORM, (config.hidden_size,))
     specs, by_layer = kv_cache_specs(text), _by_layer(config, weights)
     layers = [_layer_shape(config, i, own, specs[i]) for i, own in enumerate(by_layer)]
     kinds, pattern = _kinds_and_pattern(layers)
@@ -228,7 +253,7 @@ def model_shape(checkpoint: Checkpoint) -> ModelShape:
         hidden_size=config.hidden_size,
         intermediate_size=config.inner_width,
         vocab_size=config.vocab_size,
-        max_context=config.max_context,
+        max_context=_max_context(config, settings),
         heads=config.num_attention_heads,
         kv_heads=config.kv_heads,
         head_dim=config.key_dim,
@@ -240,15 +265,44 @@ def model_shape(checkpoint: Checkpoint) -> ModelShape:
         recurrent=any(layer.state_size for layer in kinds),
         format=parameters.format,
         packed_embedding=weights[EMBEDDING].packed_bytes,
-        packed_head=weights[EMBEDDING if config.tie_word_embeddings else HEAD].packed_bytes,
-        notes=(*parameters.notes, *_context_notes(config)),
+        packed_head=weights[head].packed_bytes if head else 0,
+        notes=(*parameters.notes, *_context_notes(config), *(settings.notes if settings else ())),
         revision=checkpoint.revision,
         smaller_variants=_smaller_variants(checkpoint),
         caches=caches,
         cache_pattern=cache_pattern,
         short_context=config.short_context,
-        vision=vision_shape(checkpoint),
+        pooling=pooling,
+        vision=None if pooling else vision_shape(checkpoint),
     )
+
+
+def _max_context(config: ModelConfig, settings: PoolingSettings | None) -> int:
+    """An encoder takes each input in one batch."""
+    batch = MAX_GPU_BATCH_TOKENS if config.model_type in ENCODERS else None
+    return min(filter(None, (config.max_context, settings and settings.max_tokens, batch)))
+
+
+def _pooling_shape(
+    settings: PoolingSettings, config: ModelConfig, weights: Mapping[str, Parameter]
+) -> PoolingShape:
+    def size(*parts: str) -> int:
+        prefixes = tuple(f"{part}." for part in parts)
+        own = (w for name, w in weights.items() if name != EMBEDDING and name.startswith(prefixes))
+        return sum(math.prod(weight.shape) for weight in own)
+
+    if reranks := settings.task == "rerank":
+        _check(weights, SCORE, (1, config.hidden_size))
+    encoder = config.model_type in ENCODERS
+    shape = PoolingShape(
+        settings.task,
+        1 if reranks else config.hidden_size,
+        encoder,
+        settings.mode,
+        input_weights=size(EMBEDDING.removesuffix(".weight")),
+        final_norm=not encoder or config.model_type == "modernbert",
+    )
+    return replace(shape, head_weights=size(*shape.head_parts))
 
 
 def _smaller_variants(checkpoint: Checkpoint) -> tuple[tuple[str, int], ...]:
@@ -259,7 +313,7 @@ def _smaller_variants(checkpoint: Checkpoint) -> tuple[tuple[str, int], ...]:
 
 
 def _context_notes(config: ModelConfig) -> list[str]:
-    if config.max_context == config.max_position_embeddings:
+    if config.max_context == config.max_position_embeddings - config.first_position:
         return []
     return [
         f"this model's sparse attention is served only where it equals dense attention, "

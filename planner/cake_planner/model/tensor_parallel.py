@@ -33,6 +33,8 @@ def check_divisible(shape: ModelShape, workload: Workload, ranks: int) -> None:
     """A worker checks the rest as it loads: act-order, and the blocks of each stored matrix."""
     if ranks == 1:
         return
+    if shape.pooling:
+        raise _refusal("an embedding or reranking model", _TURN_OFF)
     if part := _INDIVISIBLE.get(shape.family, _RECURRENT if shape.recurrent else None):
         raise _refusal(f"the {part} of {shape.family}", _TURN_OFF)
     if workload.expert_offload:

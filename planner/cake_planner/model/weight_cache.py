@@ -19,6 +19,7 @@ import msgspec
 
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
+from cake_planner.model.pooling import POOLING
 from cake_planner.schema.spec import split_variant
 
 _FORMAT = "models-v1"
@@ -55,6 +56,9 @@ def save_ref(repo_id: str, revision: str, commit: str) -> None:
 def load_metadata(repo_id: str, commit: str) -> Checkpoint | None:
     checkpoint = read_metadata(_metadata(repo_id, commit))
     if not checkpoint or checkpoint.revision != commit:
+        return None
+    # Earlier releases cached a decoder that has no LM head without its sentence-transformers files.
+    if POOLING not in checkpoint.config and "embed_tokens.weight" in checkpoint.tensors:
         return None
     # Release 0.1.0 did not read hf_quant_config.json, and cached such a model before refusing it.
     is_fp8 = any(tensor.dtype == "F8_E4M3" for tensor in checkpoint.tensors.values())

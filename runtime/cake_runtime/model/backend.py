@@ -5,24 +5,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from cake_planner.batching import BLOCK_TOKENS
 from cake_planner.layers import LayerRange
 from cake_runtime.model.attention import Attend, attend
+from cake_runtime.model.decoder import DecoderLayer, Lora
 from cake_runtime.model.expert_offload import ExpertOffload
 from cake_runtime.model.experts import RunExperts
 from cake_runtime.model.formats import keep_quantized
 from cake_runtime.model.forward_batch import ForwardBatch
 from cake_runtime.model.kv_cache import LayerKVCache
 from cake_runtime.model.lora import Adapter, AddLora, add_lora
+from cake_runtime.model.lora_loader import LayerAdapters, check_in_layers
 from cake_runtime.model.matrix import MATRICES, Matrix
 from cake_runtime.model.meta_model import EMBEDDING, HEAD, MetaModel
+from cake_runtime.model.projections import linears_of
 from cake_runtime.model.recurrent import Advance, RecurrentState, advance
 from cake_runtime.model.stock import StockSegment, load_module
 from cake_runtime.model.tensor_parallel.group import Group
 from cake_runtime.model.tensor_parallel.stock import sum_outputs
 from cake_runtime.model.tensor_parallel.vocabulary import VocabularyShard
-from cake_runtime.model.tensor_parallel.weights import ShardedWeights
+from cake_runtime.model.tensor_parallel.weights import Cut, ShardedWeights
 from cake_runtime.model.weights import MatrixSource, Weights
 
 Segment = Callable[[ForwardBatch, Tensor | None], Tensor]
@@ -57,11 +61,16 @@ class Backend:
         self.offload: ExpertOffload | None = None
         self.group: Group | None = None
         """The ranks that compute each layer together. A model with a `shard` needs it to load."""
+        self._cuts: dict[str, dict[str, Cut]] = {}
+        """How this rank's linear modules are cut, by part and path. Adapters are cut alike."""
+        self._lora_hooks: list[RemovableHandle] = []
 
     def load(self, part: str, weights: Weights) -> Any:
         """Loads the embedding, a layer, the final norm or the head, in the form `segment` takes."""
         if shard := self.meta_model.shard:
-            weights = ShardedWeights(weights, shard, self.quantization)
+            weights = own = ShardedWeights(weights, shard, self.quantization)
+            paths = filter(None, linears_of(self.meta_model.module(part)))
+            self._cuts[part] = {path: own.cut_of(f"{part}.{path}") for path in paths}
         if part not in (EMBEDDING, HEAD):
             return self.load_module(part, weights)
         source = MatrixSource(weights, part)
@@ -86,8 +95,26 @@ class Backend:
     def with_adapters(
         self, parts: Mapping[str, Any], adapters: Sequence[Adapter]
     ) -> Mapping[str, Any]:
-        """Returns the parts with these LoRA adapters, and with none that they had before."""
-        return parts
+        """Returns the parts with these LoRA adapters, and with none that they had before.
+
+        Stock layers are changed in place, so the segments that were built before are void.
+        """
+        while self._lora_hooks:
+            self._lora_hooks.pop().remove()
+        check_in_layers(adapters)
+        adapted = dict(parts)
+        for name, layer in parts.items():
+            if adapters and name.startswith("model.layers."):
+                stock, cuts = self.meta_model.module(name), self._cuts.get(name, {})
+                own = LayerAdapters(name, stock, adapters, cuts, self.place_lora)
+                if isinstance(layer, DecoderLayer):
+                    adapted[name] = own.described(layer)
+                else:
+                    self._lora_hooks += own.hook(layer, self.add_lora)
+        return adapted
+
+    def place_lora(self, lora: Lora) -> Lora:
+        return Lora(self.place(lora.a, self.dtype), self.place(lora.b, self.dtype), lora.bounds)
 
     def segment(
         self,

@@ -25,6 +25,7 @@ from cake_runtime.model.experts import activation_of, is_experts, load_experts
 from cake_runtime.model.long_rope import long_frequencies
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.meta_model import EMBEDDING, NORM, MetaModel, layer_name
+from cake_runtime.model.projections import fused_projections
 from cake_runtime.model.weights import MatrixSource, Weights
 
 # A layer's norms before and after the attention, and before and after the MLP.
@@ -91,6 +92,7 @@ class _LayerLoader:
         self._meta_model, self._config = backend.meta_model, backend.meta_model.config
         self.stock: Any = backend.meta_model.module(part)
         self._modules = dict(self.stock.named_modules())
+        self._projections = fused_projections(self.stock)
 
     def layer(self) -> DecoderLayer:
         norms = [self._norm(path) for path in _NORMS[self._config.model_type]]
@@ -131,8 +133,8 @@ class _LayerLoader:
         owner = config if config.model_type in _MODEL_WIDE_WINDOW else stock
         windowed = getattr(stock, "is_sliding", True)
         return Attention(
-            qkv=self._linears("self_attn", "qkv_proj", "q_proj", "k_proj", "v_proj"),
-            output=self._linears("self_attn", "o_proj"),
+            qkv=self._linears("qkv"),
+            output=self._linears("output"),
             query_norm=self._norm("self_attn.q_norm", heads * dim),
             key_norm=key_norm,
             rope=self._rope(stock),
@@ -170,10 +172,7 @@ class _LayerLoader:
     def _mlp(self) -> Mlp:
         activation = activation_of(self._config)
         assert activation is not None
-        owner = "mlp" if "mlp" in self._modules else "shared_mlp"
-        ups = "gate_up_proj", "gate_proj", "up_proj", "c_fc", "input_linear"
-        down = self._source(owner, "down_proj", "c_proj", "output_linear")
-        up = self._linears(owner, *ups)
+        up, down = self._linears("up"), self._source("down")
         return Mlp(up, self._backend.layer_matrix(down), activation, width=down.columns)
 
     def _experts(self, path: str) -> Mlp:
@@ -192,12 +191,11 @@ class _LayerLoader:
             return None
         return self.norm_of(self._modules[path], f"{self._part}.{path}.", size)
 
-    def _linears(self, owner: str, *names: str) -> Matrix:
-        return self._backend.layer_matrix(self._source(owner, *names))
+    def _linears(self, matrix: str) -> Matrix:
+        return self._backend.layer_matrix(self._source(matrix))
 
-    def _source(self, owner: str, *names: str) -> MatrixSource:
-        """Fuses whichever of the named linear layers this family has into one matrix."""
-        paths = [path for name in names if (path := f"{owner}.{name}") in self._modules]
+    def _source(self, matrix: str) -> MatrixSource:
+        paths = self._projections[matrix]
         bias = _has_bias(self._modules[paths[0]])
         return MatrixSource(self._weights, *map(self._name, paths), bias=bias)
 

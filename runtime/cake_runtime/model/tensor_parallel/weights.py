@@ -17,7 +17,7 @@ from cake_planner.model.layouts import FP8_GROUP, GROUPED
 from cake_runtime.model.formats.linears import CPU, StoredLinear, stored_linear
 from cake_runtime.model.quantize import Coded
 from cake_runtime.model.tensor_parallel.shard import Shard
-from cake_runtime.model.weights import Weights
+from cake_runtime.model.weights import Weights, linear_parts
 
 _DOWN = "down_proj", "c_proj", "output_linear", "w2"
 CUT_BY_COLUMNS = "o_proj", *_DOWN
@@ -26,11 +26,20 @@ _FLOAT_UNIT = 16
 """Bands of floats are multiples of this where possible, which keeps their rows aligned."""
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """The parts that a rank takes of a module's weight. None stands for all."""
 
     rows: Sequence[range] | None = None
     columns: range | None = None
+
+    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return sum(map(len, self.rows or [range(rows)])), len(self.columns or range(columns))
+
+    def own_rows(self, whole: Tensor) -> Tensor:
+        return torch.cat([whole[run.start : run.stop] for run in self.rows]) if self.rows else whole
+
+    def own_columns(self, whole: Tensor) -> Tensor:
+        return whole[:, self.columns.start : self.columns.stop] if self.columns else whole
 
 
 class ShardedWeights:
@@ -52,53 +61,60 @@ class ShardedWeights:
         return (shape[0], len(columns)) if columns and len(shape) == 2 else shape
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
-        rows, columns = self._cut(name)
+        rows, columns = cut = self._cut(name)
         if rows and stop is None:  # Some formats can read a small tensor only as a whole.
-            whole = self._whole.read(name)
-            return torch.cat([whole[run.start : run.stop] for run in rows])[start:]
+            return cut.own_rows(self._whole.read(name))[start:]
         if rows and stop is not None:
             runs = _runs(rows, start, stop)
             return torch.cat([self._whole.read(name, run.start, run.stop) for run in runs])
         tensor = self._whole.read(name, start, stop)
         if columns and name.endswith(".bias"):  # The sum over the ranks must include it once.
             return torch.zeros_like(tensor) if self._shard.rank else tensor
-        return tensor[:, columns.start : columns.stop] if columns else tensor
+        return cut.own_columns(tensor)
 
     def linear(self, name: str) -> StoredLinear | None:
         linear, cut = stored_linear(self._whole, name), self._cut(name)
         return _CutLinear(name, linear, cut) if linear and any(cut) else linear
 
-    def _cut(self, name: str) -> _Cut:
+    def cut_of(self, module: str) -> Cut:
+        """How a linear module of the stock model is cut, even if it is stored in two halves."""
+        first, *others = (f"{name}.weight" for name in linear_parts(self._whole, module))
+        cut = self._cut(first)
+        if others and cut.rows and (shape := self._whole.shape(first)):
+            return Cut([cut.rows[0], _shifted(cut.rows[0], shape[0])])
+        return cut
+
+    def _cut(self, name: str) -> Cut:
         weight = re.sub(r"\.bias$", ".weight", name)
         owner, _, module = weight.removesuffix(".weight").rpartition(".")
         shape, shard = self._whole.shape(weight), self._shard
         if shape and module in ("embed_tokens", "lm_head"):
-            return _Cut([shard.own_tokens(shape[0])])
+            return Cut([shard.own_tokens(shape[0])])
         if not shape or not owner.startswith("model.layers.") or owner.endswith(".experts"):
-            return _Cut()
+            return Cut()
         layer, rows = int(owner.split(".")[2]), shape[0]
         heads, kv_heads = shard.own_heads(layer), shard.own_kv_heads(layer)
         match module:
             case "q_norm" | "k_norm" if len(shape) == 1:  # All heads share this weight.
-                return _Cut()
+                return Cut()
             case "q_proj" | "q_b_proj" | "kv_b_proj" | "q_norm" | "sinks":
-                return _Cut([_scaled(heads, rows // shard.heads)])
+                return Cut([_scaled(heads, rows // shard.heads)])
             case "k_proj" | "v_proj" | "k_norm":
-                return _Cut([_scaled(kv_heads, rows // shard.kv_heads[layer])])
+                return Cut([_scaled(kv_heads, rows // shard.kv_heads[layer])])
             case "qkv_proj":
                 values = shard.heads + shard.kv_heads[layer]
                 fused = heads, _shifted(kv_heads, shard.heads), _shifted(kv_heads, values)
-                return _Cut(
+                return Cut(
                     [_scaled(own, rows // (values + shard.kv_heads[layer])) for own in fused]
                 )
             case "o_proj":
-                return _Cut(columns=_scaled(heads, shape[1] // shard.heads))
+                return Cut(columns=_scaled(heads, shape[1] // shard.heads))
             case "gate_proj" | "up_proj" | "c_fc" | "w1" | "w3":
-                return _Cut([self._band(owner, layer)])
+                return Cut([self._band(owner, layer)])
             case "gate_up_proj" | "input_linear":
                 band = self._band(owner, layer)
-                return _Cut([band, _shifted(band, rows // 2)])
-        return _Cut(columns=self._band(owner, layer) if module in _DOWN else None)
+                return Cut([band, _shifted(band, rows // 2)])
+        return Cut(columns=self._band(owner, layer) if module in _DOWN else None)
 
     def _band(self, mlp: str, layer: int) -> range:
         """An MLP is cut where the groups of its last matrix allow. All experts are cut alike."""
@@ -118,7 +134,7 @@ class ShardedWeights:
 
 
 class _CutLinear(StoredLinear):
-    def __init__(self, name: str, whole: StoredLinear, cut: _Cut) -> None:
+    def __init__(self, name: str, whole: StoredLinear, cut: Cut) -> None:
         self._linear, self.kind, self.order = whole, whole.kind, whole.order
         self._runs = cut.rows or [range(whole.rows)]
         self._span = span = cut.columns or range(whole.columns)

@@ -12,6 +12,7 @@ from typing import Any
 from cake_planner.layers import LayerRange
 from cake_planner.model.memory import Workload
 from cake_runtime.model.forward_batch import PackedBatch
+from cake_runtime.model.lora import Adapter
 from cake_runtime.weights.fetch import Fetcher
 from cake_runtime.weights.source import CheckpointWeights
 
@@ -41,6 +42,8 @@ class Hold:
     blocks: int
     slots: int
     window_blocks: int
+    adapters: list[Adapter] | None
+    """They are whole, and each rank cuts its share. None keeps those of the last `Hold`."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from cake_planner.errors import CakeError
 from cake_planner.model.gguf.architectures import architecture_of
 from cake_runtime.model.formats import open_weights
 from cake_runtime.model.formats.gguf_weights import GgufWeights
+from cake_runtime.model.lora import Adapter
 from cake_runtime.model.meta_model import MetaModel
 from cake_runtime.model.stage import Stage
 from cake_runtime.worker.device import device_report
@@ -36,6 +37,7 @@ class _Follower:
         self._leader, self._rank = leader, rank
         self._config: dict[str, Any] = {}
         self._stage: Stage | None = None
+        self._adapters: list[Adapter] = []
 
     def run(self) -> None:
         while True:
@@ -79,12 +81,13 @@ class _Follower:
     def _hold(self, hold: commands.Hold) -> dict[str, str]:
         stage, config, gguf = self._stage, self._config, architecture_of(self._config)
         assert stage is not None
+        if hold.adapters is not None:
+            self._adapters = hold.adapters
         stage.weights = (
             GgufWeights(hold.weights, gguf, config) if gguf else open_weights(hold.weights, config)
         )
-        stage.hold(
-            hold.ranges, hold.blocks, self._stop_if_cancelled, hold.slots, hold.window_blocks
-        )
+        cache = hold.blocks, self._stop_if_cancelled, hold.slots, hold.window_blocks
+        stage.hold(hold.ranges, *cache, adapters=self._adapters)
         return stage.backend.lost_paths
 
     def _stop_if_cancelled(self, _share: float) -> None:

@@ -18,6 +18,7 @@ from cake_runtime.link.messages import Assignment, DeviceReport
 from cake_runtime.model.backend import Backend
 from cake_runtime.model.expert_offload import ExpertOffload
 from cake_runtime.model.forward_batch import PackedBatch
+from cake_runtime.model.lora import Adapter
 from cake_runtime.model.stage import Stage
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.worker.executor import failure_of
@@ -105,6 +106,7 @@ class _LeadingStage(Stage):
     def __init__(self, backend: Backend, model: OpenCheckpoint, followers: Followers) -> None:
         super().__init__(backend, model.tensors)
         self._stored, self._followers = model.weights, followers
+        self._sent: list[Adapter] | None = None
 
     def hold(
         self,
@@ -114,11 +116,18 @@ class _LeadingStage(Stage):
         slots: int = 1,
         window_blocks: int = 0,
         offload: ExpertOffload | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
+        # A stage knows its adapters by identity. With new copies, only the followers would build
+        # their segments again.
+        is_sent = self._sent is not None and [*map(id, adapters)] == [*map(id, self._sent)]
+        self._sent, cache = [*adapters], (slots, window_blocks)
         try:
             _, lost_paths = self._followers.call(
-                commands.Hold(self._stored, [*ranges], blocks, slots, window_blocks),
-                partial(super().hold, ranges, blocks, progress, slots, window_blocks),
+                commands.Hold(
+                    self._stored, [*ranges], blocks, *cache, None if is_sent else self._sent
+                ),
+                partial(super().hold, ranges, blocks, progress, *cache, adapters=adapters),
                 waiting=partial(progress, 1),
             )
             _check_same_paths([self.backend.lost_paths, *lost_paths])

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-
-from cake_runtime.master.scheduler import Request
+from typing import Generic, Protocol, TypeVar
 
 BREAKS_TO_ISOLATE = 2
 """A request that was in flight at this many breaks of the route is replayed alone."""
@@ -15,6 +14,17 @@ TOKENS_TO_CLEAR = 8
 because a replay gives its first from a prefill, and the fault may be in decoding."""
 
 
+class Tracked(Protocol):
+    computed: int
+    """How many of its tokens have been through the pipeline."""
+
+    @property
+    def finish(self) -> str | None: ...
+
+
+_R = TypeVar("_R", bound=Tracked)
+
+
 @dataclass(slots=True)
 class _Record:
     breaks: float = 0
@@ -22,9 +32,9 @@ class _Record:
     """The furthest token that was in flight at a break."""
 
 
-class CrashTracker:
+class CrashTracker(Generic[_R]):
     def __init__(self) -> None:
-        self._records: dict[Request, _Record] = {}
+        self._records: dict[_R, _Record] = {}
         self._last_break: list[_Record] = []
         self._processes: set[str] = set()
 
@@ -35,7 +45,7 @@ class CrashTracker:
                 record.breaks -= 1 - LINK_BREAK_WEIGHT
         self._last_break, self._processes = [], set(processes)
 
-    def record_break(self, in_flight: Mapping[Request, int]) -> list[Request]:
+    def record_break(self, in_flight: Mapping[_R, int]) -> list[_R]:
         """Counts a break against each request in flight, which comes with the tokens that it had
         sent. Returns the requests that must now fail."""
         for request, sent in in_flight.items():
@@ -47,7 +57,7 @@ class CrashTracker:
             self._records.clear()
         return failed
 
-    def isolated(self) -> Request | None:
+    def isolated(self) -> _R | None:
         """The request that must run alone, if any. The one that is quickest to judge goes first."""
         self._records = {
             request: record

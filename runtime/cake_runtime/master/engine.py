@@ -4,16 +4,17 @@ tokens."""
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import MasterStatus
-from cake_runtime.activity import Activity
 from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.link.messages import SendStamp
-from cake_runtime.master.crash_tracker import BREAKS_TO_FAIL, CrashTracker
+from cake_runtime.master.base_engine import FAILOVER_SECONDS as FAILOVER_SECONDS
+from cake_runtime.master.base_engine import MAX_QUEUE as MAX_QUEUE
+from cake_runtime.master.base_engine import BaseEngine
 from cake_runtime.master.dispatcher import Dispatcher
 from cake_runtime.master.draft_engine import DraftEngine
 from cake_runtime.master.first_stage import FirstStage
@@ -21,9 +22,6 @@ from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.output_coalescer import OutputCoalescer
 from cake_runtime.master.scheduler import Request, ScheduledBatch, Scheduler
 
-FAILOVER_SECONDS = 900
-"""This is long because a failover may have to download weights."""
-MAX_QUEUE = 1024
 MASK_WAIT_SECONDS = 0.003
 """The next batch waits this long for the grammars' masks. A request whose mask is later misses
 that batch, and slows no other."""
@@ -41,56 +39,27 @@ class RequestObserver(Protocol):
     def interrupted(self, cause: str) -> None: ...
 
 
-class Engine:
+class Engine(BaseEngine[Request]):
     def __init__(
         self,
         scheduler: Scheduler,
         failover_seconds: float = FAILOVER_SECONDS,
         max_queue: int = MAX_QUEUE,
     ) -> None:
+        super().__init__(failover_seconds, max_queue)
         self.scheduler = scheduler
-        self.context: int | None = None
-        """The context of the latest route."""
-        self.first_ready_at: float | None = None
-        self._failover_seconds = failover_seconds
-        self._max_queue = max_queue
-        self._wakeups: dict[Request, asyncio.Event] = {}
         self._observers: dict[Request, RequestObserver] = {}
         self._coalescer = OutputCoalescer()
         self._dispatcher: Dispatcher | None = None
         """None while there is no route."""
-        self._uploads = Activity()
-        self._arriving = self._sent_batches = 0
+        self._sent_batches = 0
         self._draft: DraftEngine | None = None
         self._refill: asyncio.TimerHandle | None = None
-        self._deadline: asyncio.TimerHandle | None = None
         self._awaited_masks: set[Request] = set()
         self._mask_timer: asyncio.TimerHandle | None = None
-        self.crashes = CrashTracker()
-        self._interrupted: dict[Request, int] = {}
-        """The requests that were in flight when the route last ended, with their `sent`."""
 
     def use_draft(self, draft: DraftEngine) -> None:
         self._draft, draft.on_change = draft, self._take_guesses
-
-    def busy(self) -> bool:
-        return bool(self._uploads.open or self._arriving or self._wakeups)
-
-    def upload(self) -> AbstractContextManager[None]:
-        """Makes a drain wait for a request that is being received. It takes no queue space."""
-        return self._uploads.request()
-
-    @contextmanager
-    def place_in_queue(self, count: int = 1) -> Iterator[None]:
-        """Reserves queue space while a request is prepared, so a burst is refused before
-        tokenizing."""
-        if self._arriving + len(self.scheduler.waiting) + count > self._max_queue:
-            raise CakeError(f"{self._max_queue} requests are waiting; try again soon", "QueueFull")
-        self._arriving += count
-        try:
-            yield
-        finally:
-            self._arriving -= count
 
     @contextmanager
     def generate(
@@ -123,9 +92,8 @@ class Engine:
 
     def mask_ready(self, request: Request, error: str = "") -> None:
         """Takes word that the request's grammar has its next mask, or cannot give one."""
-        if error and not request.finish:
-            self.scheduler.end(request, "error", error)
-            self._wake([request])
+        if error:
+            self._fail([request], error)
         if not request.finish:
             self.scheduler.speculation.extend(request)
         if not _awaits_masks(request):
@@ -137,14 +105,11 @@ class Engine:
         status.running, status.waiting = len(scheduler.running), len(scheduler.waiting)
         status.kv_blocks, status.free_kv_blocks = scheduler.pool.size, scheduler.pool.free
 
-    def record_route(self, processes: Collection[str]) -> None:
-        self.crashes.record_route(processes)
-
     def start(
         self, first_stage: FirstStage, blocks: int, depth: int, limits: BatchLimits | None = None
     ) -> None:
         """Starts on a new route with an empty KV cache. Open requests replay their tokens."""
-        self.first_ready_at = self.first_ready_at or time.monotonic()
+        self._record_start()
         self.scheduler.reset(blocks, depth, limits)
         costs = self.scheduler.speculation.costs
         self._dispatcher = Dispatcher(
@@ -167,26 +132,9 @@ class Engine:
         self.explain_pause("")
 
     def explain_pause(self, cause: str) -> None:
-        """A cause means that a fault ended the route, and not a change of the topology."""
         for observer in self._observers.values():
             observer.interrupted(cause)
-        if cause:
-            interrupted = {r: sent for r, sent in self._interrupted.items() if not r.finish}
-            self._interrupted = {}
-            for request in self.crashes.record_break(interrupted):
-                request.error_reason = "RequestCrashedStage"
-                error = (
-                    f"a stage failed each of the {BREAKS_TO_FAIL} times that this request ran, "
-                    f"even alone ({cause}); change the request, and see the stage's log"
-                )
-                self.scheduler.end(request, "error", error)
-                self._wake([request])
-
-    def abort(self, error: str) -> None:
-        for request in self._wakeups:
-            self.scheduler.end(request, "error", error)
-        self._wake(self._wakeups)
-        self._cancel_deadline()
+        super().explain_pause(cause)
 
     def handle_result(self, batch: int, result: StepResult, stamp: SendStamp | None = None) -> None:
         """Takes a batch's result, applies results in order, and schedules the next batches."""
@@ -209,14 +157,25 @@ class Engine:
         if changed:
             self._cancel_deadline()
 
+    def _queued(self) -> int:
+        return len(self.scheduler.waiting)
+
+    def _fail(
+        self, requests: Iterable[Request], error: str, reason: str = "GenerationFailed"
+    ) -> None:
+        unfinished = [request for request in requests if not request.finish]
+        for request in unfinished:
+            request.error_reason = reason
+            self.scheduler.end(request, "error", error)
+        self._wake(unfinished)
+
     def _fit_to_context(self, requests: Iterable[Request]) -> None:
         """A route on fewer devices may have a shorter context than a request was accepted for."""
         for request in requests if (context := self.context) else ():
             request.limit = min(request.limit, context or request.limit)
             if len(request.tokens) >= request.limit == context:
                 error = f"the context has shrunk to {context} tokens, as a device was lost"
-                self.scheduler.end(request, "error", f"{error}; shorten the prompt")
-                self._wake([request])
+                self._fail([request], f"{error}; shorten the prompt")
 
     def _fill_pipeline(self) -> None:
         if not self._wakeups:
@@ -279,19 +238,6 @@ class Engine:
 
     def _wake(self, requests: Iterable[Request]) -> None:
         self._coalescer.set(self._wakeups[request] for request in requests)
-
-    def _set_deadline(self) -> None:
-        if self._wakeups and not self._deadline:
-            error = (
-                f"the pipeline broke, and gave no token again within {self._failover_seconds:g} s"
-            )
-            loop = asyncio.get_running_loop()
-            self._deadline = loop.call_later(self._failover_seconds, self.abort, error)
-
-    def _cancel_deadline(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
 
 
 def _now() -> float:

@@ -52,8 +52,11 @@ VOCABULARY_FILES = (
     "tiktoken.model",
 )
 """A tokenizer can be built from any one of these."""
+PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
+"""Either one describes how images are prepared."""
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
+    *PROCESSOR_FILES,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",

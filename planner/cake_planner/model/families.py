@@ -60,15 +60,16 @@ WRAPPERS = {
     },
     "mistral3": "mistral",
     "kimi_k25": "deepseek_v3",
+    **dict.fromkeys(("idefics3", "smolvlm"), "llama"),
 }
-"""Maps each multimodal family to the type of its text model. Only the text model is served."""
+"""Maps each multimodal family to the type of its text model."""
 
 _SERVED = "name an instruct model, or an embedder or a reranker such as those of BERT or Qwen3"
-_NAME_THEIR_TEXT_MODEL = {"mistral3", "kimi_k25"}
+_NAME_THEIR_TEXT_MODEL = {"mistral3", "kimi_k25", "idefics3", "smolvlm"}
 _TIED_BY_DEFAULT = {"gemma2", "gemma3_text", *GEMMA4, "cohere", "smollm3", "starcoder2"}
 _NOT_READ = re.compile(
     r"(model\.)?(visual|vision_(tower|model|embedder)|audio_tower|embed_(vision|audio)"
-    r"|(multi_modal|mm)_projector|mtp|layers\.\d+\.self_attn\.indexer)\."
+    r"|(multi_modal|mm)_projector|connector|mtp|layers\.\d+\.self_attn\.indexer)\."
 )
 _RENAMED = {
     # Granite's mixtures
@@ -77,9 +78,10 @@ _RENAMED = {
     "block_sparse_moe.router.layer.": "block_sparse_moe.router.",
     # Kimi K2.5, as transformers saves it
     "language_model.model.blocks.": "model.layers.",
+    # SmolVLM
+    "model.text_model.": "model.",
     # Nemotron-H
     "backbone.": "model.",
-    "model.embeddings.": "model.embed_tokens.",
     "model.norm_f.": "model.norm.",
     # The first BERT checkpoints
     "LayerNorm.gamma": "LayerNorm.weight",
@@ -90,8 +92,7 @@ _ENCODER_NOT_READ = re.compile(rf"cls\.|{_ENCODER_PREFIX}embeddings\.(position|t
 _WITHOUT_LM_HEAD = {
     re.compile(f"^{_ENCODER_PREFIX}{stored}"): canonical
     for stored, canonical in {
-        r"embeddings\.(?:word|tok)_embeddings\.": "model.embed_tokens.",
-        r"embeddings\.(\w+\.)": r"model.embed_tokens.\1",
+        r"embeddings\.(?:(?:word|tok)_embeddings\.)?": "model.embed_tokens.",  # Nemotron-H too
         r"(?:encoder\.layer|layers)\.": "model.layers.",
         r"embed_tokens\.": "model.embed_tokens.",
         r"(?:final_)?norm\.": "model.norm.",
@@ -134,6 +135,8 @@ def _unwrapped(config: Mapping[str, Any], wrapper: str) -> dict[str, Any]:
     outer = {key: config[key] for key in shared if config.get(key) is not None}
     if wrapper == "qwen2_5_vl" and inner.get("tie_word_embeddings"):  # Either level ties its head.
         outer["tie_word_embeddings"] = True
+    if wrapper in ("idefics3", "smolvlm"):  # Only the outer level does.
+        outer.setdefault("tie_word_embeddings", False)
     return inner | outer | {"model_type": family}
 
 

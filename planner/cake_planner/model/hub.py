@@ -29,6 +29,7 @@ from cake_planner.errors import CakeError
 from cake_planner.model import weight_cache
 from cake_planner.model.checkpoint import (
     CONFIG,
+    PROCESSOR_FILES,
     VOCABULARY_FILES,
     Checkpoint,
     ModelFiles,
@@ -114,11 +115,14 @@ def small_files(repo_id: str, commit: str, wanted: Collection[str]) -> Path:
         # The config is written last, so it marks the folder as complete. But release 0.1.0 knew
         # fewer kinds of vocabulary, and may have left the folder without one.
         vocabularies = [(folder / name).exists() for name in VOCABULARY_FILES if name in wanted]
-        if (folder / CONFIG).exists() and any(vocabularies or [True]):
+        is_usable = (folder / CONFIG).exists() and any(vocabularies or [True])
+        if is_usable and not _lacks_processor(folder, wanted):
             return folder
         try:
             _, files = list_files(repo_id, commit)
         except CakeError as error:
+            if is_usable:
+                return folder
             if error.reason == UNREACHABLE and (config := in_hub_cache(repo_id, commit, CONFIG)):
                 return config.parent
             raise
@@ -136,6 +140,12 @@ def small_files(repo_id: str, commit: str, wanted: Collection[str]) -> Path:
                 )
             weight_cache.write(folder / name, data)
     return folder
+
+
+def _lacks_processor(folder: Path, wanted: Collection[str]) -> bool:
+    """Releases that did not serve images left out these files."""
+    found = [(folder / name).exists() for name in PROCESSOR_FILES if name in wanted]
+    return not any(found or [True]) and b'"vision_config"' in (folder / CONFIG).read_bytes()
 
 
 def gguf_metadata(model: str, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -9,12 +9,18 @@ from cake_runtime.model.backend import Backend
 from cake_runtime.model.cpu.backend import cpu_backend
 from cake_runtime.model.expert_offload import ExpertOffload
 from cake_runtime.model.meta_model import MetaModel, layer_name
+from cake_runtime.model.pooling.encoder import EncoderBackend
+from cake_runtime.model.pooling.encoder_model import EncoderModel
 
 
 def choose_backend(
     meta_model: MetaModel, device: torch.device, dtype: torch.dtype, quantization: str, eager: bool
 ) -> Backend:
     """Returns the fastest backend that works on this device, or the reference one if `eager`."""
+    if isinstance(meta_model, EncoderModel):  # On a GPU, its large batches suit cuBLAS.
+        plain = Backend(meta_model, device, dtype, quantization)
+        is_plain = eager or device.type == "cuda"
+        return EncoderBackend(plain if is_plain else cpu_backend(meta_model, dtype, quantization))
     if eager:
         return Backend(meta_model, device, dtype, quantization)
     if device.type == "cuda":

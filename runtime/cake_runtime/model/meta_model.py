@@ -1,7 +1,7 @@
 """A model without its weights: the stock (unmodified) transformers modules, on the meta device."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model.formats import format_of
 from cake_planner.model.kv_cache import KVCacheSpec, layer_caches
+from cake_planner.model.pooling import POOLING
 from cake_runtime.model import llama4
 from cake_runtime.model.experts import expert_tensors, is_experts
 from cake_runtime.model.recurrent import is_recurrent
@@ -37,12 +38,23 @@ def layer_name(index: int) -> str:
 
 
 class MetaModel:
-    def __init__(self, config: dict[str, Any], layouts: Mapping[str, str] | None = None) -> None:
+    auto_class: Any = AutoModelForCausalLM
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        layouts: Mapping[str, str] | None = None,
+        rope_sections: Sequence[int] = (),
+    ) -> None:
+        self.rope_sections = rope_sections
+        """Under M-RoPE, how many of RoPE's pairs follow the time, the height and the width."""
         self.layouts = layouts or {}
         """The layout of each weight that the checkpoint keeps quantised, for the self-test."""
         # A checkpoint may not choose kernels, because some names would fetch code from the Hub.
         settings = {k: _decoded(v) for k, v in config.items() if not k.endswith("_implementation")}
         settings.pop("output_router_logits", None)  # If left on, it computes a training loss.
+        self.pools = settings.pop(POOLING, None) is not None
+        """Whether a `PoolingHead` takes the place of the final norm and the LM head."""
         try:
             self.config: Any = AutoConfig.for_model(**settings)
             self.skeleton = self.build()
@@ -88,7 +100,7 @@ class MetaModel:
         return len(self.shard.own_heads(index)) if self.shard else self.config.num_attention_heads
 
     def build(self) -> Any:
-        build = partial(AutoModelForCausalLM.from_config, self.config, trust_remote_code=False)
+        build = partial(self.auto_class.from_config, self.config, trust_remote_code=False)
         with torch.device("meta"):
             try:
                 with _NoMetaArithmetic():
@@ -149,7 +161,11 @@ class MetaModel:
 
     def has_head(self, layers: LayerRange) -> bool:
         """Whether the final norm and the LM head follow these layers."""
-        return layers.last == self.layer_count - 1
+        return layers.last == self.layer_count - 1 and not self.pools
+
+    def score_modules(self) -> dict[str, nn.Module]:
+        """The modules of a reranker's head in their order, by their paths in the checkpoint."""
+        return {"score": nn.Linear(self.config.hidden_size, 1, bias=False)}
 
     def part_names(self, layers: LayerRange) -> list[str]:
         """Returns the checkpoint's names of the modules that a range of layers needs."""
@@ -158,14 +174,7 @@ class MetaModel:
         return [*before, *map(layer_name, layers.indices), *after]
 
     def check(self, part: str, weights: Weights) -> None:
-        for name, wanted in self._tensors(part, weights).items():
-            if (found := weights.shape(name)) != wanted:
-                has = "lacks it" if found is None else f"has {list(found)}"
-                raise CakeError(
-                    f"config.json calls for the tensor {name} of shape {list(wanted)}, but the "
-                    f"checkpoint {has}; use the config and the weights of one model",
-                    "InvalidModel",
-                )
+        check_tensors(self._tensors(part, weights), weights)
 
     def _tensors(self, part: str, weights: Weights) -> dict[str, tuple[int, ...]]:
         """Returns the checkpoint's name and shape of every parameter and persistent buffer."""
@@ -182,6 +191,17 @@ class MetaModel:
                 shape = tuple(tensor.chunk(len(parts))[0].shape)
                 tensors |= {f"{name}.{role}": shape for name in parts}
         return tensors
+
+
+def check_tensors(shapes: Mapping[str, tuple[int, ...]], weights: Weights) -> None:
+    for name, wanted in shapes.items():
+        if (found := weights.shape(name)) != wanted:
+            has = "lacks it" if found is None else f"has {list(found)}"
+            raise CakeError(
+                f"config.json calls for the tensor {name} of shape {list(wanted)}, but the "
+                f"checkpoint {has}; use the config and the weights of one model",
+                "InvalidModel",
+            )
 
 
 class _NoMetaArithmetic(TorchFunctionMode):

@@ -8,11 +8,16 @@ from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.families import text_config
 from cake_planner.model.gguf.architectures import architecture_of
 from cake_planner.model.parameters import parameters_of
+from cake_planner.model.pooling import POOLING
+from cake_planner.model.shape import model_shape
+from cake_planner.model.vision import rope_sections
 from cake_runtime.link.messages import Assignment
 from cake_runtime.model.choose_backend import choose_backend
 from cake_runtime.model.formats import open_weights
 from cake_runtime.model.formats.gguf_weights import GgufWeights
 from cake_runtime.model.meta_model import MetaModel
+from cake_runtime.model.pooling.encoder_model import EncoderModel
+from cake_runtime.model.pooling.stage import EncoderStage, PoolingStage
 from cake_runtime.model.stage import Stage
 from cake_runtime.weights.source import CheckpointWeights
 
@@ -25,6 +30,7 @@ class OpenCheckpoint:
         self._whole_config = checkpoint.config
         self.versions = checkpoint.versions
         self._layouts = parameters_of(checkpoint).layouts
+        self._pooling = model_shape(checkpoint).pooling if POOLING in self.config else None
         self.weights = weights
         gguf = architecture_of(self.config)
         self.tensors = (
@@ -33,7 +39,9 @@ class OpenCheckpoint:
 
     @cached_property
     def meta_model(self) -> MetaModel:
-        return MetaModel(self.config, self._layouts)
+        if self._pooling and self._pooling.encoder:
+            return EncoderModel(self.config, self._layouts)
+        return MetaModel(self.config, self._layouts, rope_sections(self._whole_config))
 
     def open_stage(self, assign: Assignment, device: torch.device) -> Stage:
         workload = assign.workload
@@ -44,4 +52,8 @@ class OpenCheckpoint:
             workload.quantization,
             assign.eager,
         )
+        if pooling := self._pooling:
+            return (EncoderStage if pooling.encoder else PoolingStage)(
+                backend, self.tensors, pooling
+            )
         return Stage(backend, self.tensors, self._whole_config)

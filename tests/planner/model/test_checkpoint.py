@@ -174,7 +174,7 @@ def test_other_models_are_refused_by_name(tmp_path, change, name, way_out):
         ("q4.GGUF", "is not a GGUF file"),
         ("pytorch_model.bin", "never loaded; name a copy"),
         ("model.onnx", "ONNX; name a copy"),
-        ("adapter_config.json", "merge_and_unload"),
+        ("adapter_config.json", "--adapter NAME="),
         ("notes", "no model.safetensors"),
     ],
 )

@@ -1,0 +1,59 @@
+"""Turns the last layer's hidden state into a vector or a score for each chunk."""
+
+import copy
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cake_planner.model.families import canonical_name
+from cake_planner.model.shape import PoolingShape
+from cake_runtime.batch import Chunk
+from cake_runtime.model.backend import Backend
+from cake_runtime.model.meta_model import NORM, check_tensors
+from cake_runtime.model.weights import Weights
+
+
+class PoolingHead:
+    """It computes in float32, which costs little after the layers."""
+
+    def __init__(self, shape: PoolingShape, backend: Backend, weights: Weights) -> None:
+        model, self._mode = backend.meta_model, shape.mode
+
+        def load(path: str, stock: nn.Module) -> nn.Module:
+            module = copy.deepcopy(stock, {id(model.config): model.config})
+            empty = module.state_dict()
+            names = {own: str(canonical_name(f"{path}.{own}")) for own in empty}
+            check_tensors({names[own]: tuple(empty[own].shape) for own in empty}, weights)
+            tensors = {own: weights.read(name) for own, name in names.items()}
+            module.load_state_dict(tensors, assign=True)
+            return module.to(backend.device, torch.float32)
+
+        self._norm = load(NORM, model.module(NORM)) if shape.final_norm else nn.Identity()
+        self._score: nn.Module | None = None
+        if shape.task == "rerank":
+            self._score = nn.Sequential(*(load(*item) for item in model.score_modules().items()))
+
+    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[bytes]:
+        """Returns float32 numbers. A chunk gets none if the mode takes a token of another one."""
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        bounds = torch.tensor([0, *accumulate(lengths)], device=hidden.device)
+        if self._mode in ("cls", "lasttoken"):
+            first = self._mode == "cls"
+            pooled = self._norm(hidden[bounds[:-1] if first else bounds[1:] - 1].float())
+            counts = [chunk.start == 0 if first else chunk.samples > 0 for chunk in chunks]
+        else:
+            rows = torch.arange(len(hidden), device=hidden.device)
+            mode = "sum" if self._mode == "mean" else "max"
+            pooled = functional.embedding_bag(
+                rows, self._norm(hidden.float()), bounds[:-1], mode=mode
+            )
+            counts = [True] * len(chunks)
+        if self._score:
+            if self._mode == "mean":
+                pooled /= bounds.diff()[:, None]
+            pooled = self._score(pooled[:, None])  # A stock head takes each input's first token.
+        vectors = pooled.cpu().numpy()
+        return [v.tobytes() if count else b"" for v, count in zip(vectors, counts, strict=True)]

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # A push to the Hub skips names that start with an underscore.
 ORIGIN_FILE = "_run.json"
 WANDB_FOLDER = "_wandb"
+ADAPTER_FOLDER = "adapter"
 
 
 class TrainingRun(NamedTuple):
@@ -89,13 +90,16 @@ def _train_and_save(trainer: Trainer, run: TrainingRun) -> None:
         if trainer.eval_dataset is not None:
             metrics |= trainer.evaluate()
         trainer.save_metrics("all", metrics, combined=False)
-        if isinstance(trainer.model, PeftModel):  # Serving needs merged weights.
+        if isinstance(trainer.model, PeftModel):  # It can then be served in either form.
+            if trainer.is_world_process_zero():
+                trainer.model.save_pretrained(str(run.folder / ADAPTER_FOLDER))
             trainer.model = trainer.model.merge_and_unload()
         trainer.save_model()  # With push_to_hub, this pushes too.
     if trainer.is_world_process_zero():
         # safetensors makes its files readable only by the owner, but a server may run as another
         # user.
-        for weights in run.folder.glob("*.safetensors"):
+        adapter = run.folder.glob(f"{ADAPTER_FOLDER}/*.safetensors")
+        for weights in (*run.folder.glob("*.safetensors"), *adapter):
             shutil.copymode(run.folder / "config.json", weights)
         log.info("Saved the model in %s", run.folder)
 

@@ -1,8 +1,12 @@
-"""Reads and checks a LoRA adapter that peft has saved."""
+"""What the planner and the master know of a LoRA adapter. `adapter_reader.py` reads one."""
 
 from dataclasses import dataclass
 
 import msgspec
+
+MAX_RANK = 512
+RANK_MULTIPLE = 16
+"""A stage pads a rank to a multiple of at most this."""
 
 
 @dataclass(frozen=True)

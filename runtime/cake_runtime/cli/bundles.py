@@ -22,6 +22,7 @@ from cake_planner.model.checkpoint import (
 )
 from cake_planner.model.families import canonical_name
 from cake_planner.model.shape import ModelShape
+from cake_planner.model.vision import VISION, tower_tensors
 from cake_planner.schema.topology import WorkerEntry, render_topology
 from cake_runtime.weights.files import TensorFiles
 
@@ -32,15 +33,17 @@ def share_of(
     checkpoint: Checkpoint, shape: ModelShape, ranges: Sequence[LayerRange]
 ) -> dict[str, TensorInfo]:
     """The tensors that a stage with these layers needs."""
-    modules = set(shape.parts(ranges, images=True))
+    modules = set(shape.parts(ranges))
     if shape.tied and "model.embed_tokens" in modules:
         # If a tied checkpoint stores the LM head anyway, the worker needs it to verify the tie.
         modules.add("lm_head")
     prefixes = tuple(f"{module}." for module in modules)
+    has_tower = VISION in shape.parts(ranges, images=True)
+    tower = set(tower_tensors(checkpoint).values() if has_tower else ())
     return {
         name: tensor
         for name, tensor in checkpoint.tensors.items()
-        if (canonical_name(name) or "").startswith(prefixes)
+        if tensor in tower or (canonical_name(name) or "").startswith(prefixes)
     }
 
 

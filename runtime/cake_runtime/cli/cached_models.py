@@ -14,7 +14,7 @@ from cake_planner.model.families import text_config
 from cake_planner.model.gguf.variants import find_variants, match_variant
 from cake_planner.model.shape import HEAD
 from cake_planner.schema.spec import split_variant
-from cake_runtime.weights.identity import tensors_by_part, tied_head
+from cake_runtime.weights.identity import all_parts, tied_head
 from cake_runtime.weights.origins import ByteRange
 from cake_runtime.weights.store import TensorStore
 
@@ -125,7 +125,7 @@ def cached_as_named(model: str) -> list[CachedModel]:
 
 def served_tensors(checkpoint: Checkpoint) -> list[TensorInfo]:
     """The byte ranges that the workers of a whole pipeline fetch."""
-    tensors = {name: t for part in tensors_by_part(checkpoint).values() for name, t in part.items()}
+    tensors = {name: t for part in all_parts(checkpoint).values() for name, t in part.items()}
     if text_config(checkpoint.config)["tie_word_embeddings"]:
         compared = tied_head(tensors)
         tensors.pop(HEAD, None)

@@ -43,7 +43,7 @@ def as_arguments(group: Any) -> list[str]:
         if isinstance(value, bool):
             arguments.append(flag if value else f"--no-{flag[2:]}")
         else:
-            arguments.append(f"{flag}={value}")
+            arguments += (f"{flag}={v}" for v in (value if isinstance(value, list) else [value]))
     return arguments
 
 

@@ -1,5 +1,6 @@
 """`cake inspect`: prints a model's shape. The operator's inspection Job runs it too."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import msgspec
 from typer import Argument, Option
 
 from cake_planner.errors import CakeError
+from cake_planner.model.adapter_reader import adapter_weights, read_adapters
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.draft import draft_workload
 from cake_planner.model.hub import read_model
@@ -38,11 +40,12 @@ def inspect(
             envvar="CAKE_DRAFT_REVISION", help="The draft model's branch, tag or commit on the Hub."
         ),
     ] = None,
+    adapter: options.Adapters = None,
 ) -> None:
     """Print a model's shape as JSON without reading its weights.
 
     It refuses what a master would refuse, such as a model without a usable tokenizer. The
-    shape of a draft model is under the key `draft`.
+    shape of a draft model is under the key `draft`, and those of adapters under `adapters`.
     """
     if draft_revision and not draft:
         raise CakeError("--draft-revision needs --draft; set that too")
@@ -52,13 +55,19 @@ def inspect(
         shape = model_shape(checkpoint)
         _load_tokenizer(model, checkpoint)
         draft_shape = read_draft(draft, draft_revision, model, checkpoint) if draft else None
+        # The operator sets the variable, which an older release ignores.
+        given = adapter or os.environ.get("CAKE_ADAPTERS", "").splitlines()
+        adapters = read_adapters(given, checkpoint)
     except CakeError as error:
         _write(
             report, Inspection(reason=error.reason, message=str(error)[:_MAX_MESSAGE_CHARACTERS])
         )
         raise
-    _write(report, Inspection(shape, feature_level=FEATURE_LEVEL, draft=draft_shape))
+    shapes, weights = tuple(each.shape for each in adapters), adapter_weights(adapters, checkpoint)
+    found = Inspection(shape, feature_level=FEATURE_LEVEL, draft=draft_shape)
+    _write(report, msgspec.structs.replace(found, adapters=shapes, adapter_weights=weights))
     shown = msgspec.to_builtins(shape) | ({"draft": draft_shape} if draft_shape else {})
+    shown |= {"adapters": shapes, "adapterWeights": weights} if adapters else {}
     print(msgspec.json.format(msgspec.json.encode(shown)).decode())
 
 

@@ -9,13 +9,16 @@ from typing import Annotated, Any
 from typer import Option
 
 from cake_planner.errors import CakeError
+from cake_planner.model.adapter_reader import adapter_weights, read_adapters
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.memory import workload
 from cake_planner.model.shape import model_shape
+from cake_planner.model.vision import why_no_vision
 from cake_runtime.api.cors import parse_origin
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.master.engine import FAILOVER_SECONDS, MAX_QUEUE
 from cake_runtime.master.layout import ServingConfig
+from cake_runtime.weights.adapters import ServedAdapter, unserved_beside
 
 CLUSTER_KEY_VARIABLE = "CAKE_CLUSTER_KEY"
 API_KEY_FILE_VARIABLE = "CAKE_API_KEY_FILE"
@@ -150,6 +153,14 @@ Api = Annotated[
     ),
 ]
 Dtype = Annotated[str | None, _model(DTYPE_HELP, callback=_full_dtype_name)]
+Adapters = Annotated[
+    list[str] | None,
+    _model(
+        "A LoRA adapter, which a request picks with NAME as its model. PATH is a folder, or a Hub "
+        "id as ORG/NAME or ORG/NAME@REVISION. Repeat it for several.",
+        metavar="NAME=PATH",
+    ),
+]
 DrainSeconds = Annotated[
     int, _serving("How long running requests may continue after SIGTERM.", min=0, max=10**6)
 ]
@@ -288,6 +299,7 @@ class MasterOptions:
             metavar="HOST",
         ),
     ] = None
+    adapter: Adapters = None
     draft: Annotated[
         str | None,
         _model(
@@ -311,8 +323,14 @@ class MasterOptions:
     ] = True
 
     def serving_config(
-        self, checkpoint: Checkpoint, dtype: str | None, objective: str | None, min_stages: int
+        self,
+        checkpoint: Checkpoint,
+        dtype: str | None,
+        objective: str | None,
+        min_stages: int,
+        model: str = "",
     ) -> ServingConfig:
+        """`model` is what `checkpoint` was read from."""
         shape, dtype = model_shape(checkpoint), dtype or "auto"
         quantization = (self.quantization or "none").lower()
         if self.kv_cache_tokens is not None and self.context is None:
@@ -328,7 +346,21 @@ class MasterOptions:
         config = ServingConfig(shape, load, dtype == "auto", objective, min_stages, self.eager)
         # An embedder is usually served beside a chat model, and gains little from a large cache.
         fills_memory = not shape.pooling if self.fill_memory is None else self.fill_memory
-        return replace(config, any_context=self.context is None, fills_memory=fills_memory)
+        config = replace(config, any_context=self.context is None, fills_memory=fills_memory)
+        if self.images:
+            config = replace(config, without_images=why_no_vision(checkpoint))
+        return self._with_adapters(config, model, checkpoint)
+
+    def _with_adapters(self, config: ServingConfig, model: str, base: Checkpoint) -> ServingConfig:
+        adapters = read_adapters(self.adapter or (), base)
+        if (name := self.served_name or model) in (adapter.name for adapter in adapters):
+            raise CakeError(f"an adapter has the model's name, {name}; rename it", "InvalidAdapter")
+        return replace(
+            config,
+            workload=replace(config.workload, adapter_weights=adapter_weights(adapters, base)),
+            adapters=tuple(ServedAdapter.of(each, config.workload.images) for each in adapters),
+            notes=tuple(unserved_beside(model, base, adapters) if model else ()),
+        )
 
 
 @dataclass(frozen=True)

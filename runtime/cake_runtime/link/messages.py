@@ -9,9 +9,11 @@ import msgspec
 
 from cake_planner.batching import MAX_BATCH_TOKENS
 from cake_planner.layers import LayerRange
-from cake_planner.model.checkpoint import TensorInfo
+from cake_planner.model.adapters import MAX_RANK
+from cake_planner.model.checkpoint import ITEM_BYTES, TensorInfo
 from cake_planner.model.memory import DTYPE_BYTES, Workload
 from cake_planner.model.shape import ModelShape
+from cake_planner.schema.spec import MAX_ADAPTERS
 from cake_runtime.batch import NOT_FINITE, Chunk, PromptScores, StepResult, TokenLogprobs
 from cake_runtime.bias import Bias
 
@@ -34,6 +36,7 @@ MAX_REMEMBERED = 1024
 T = TypeVar("T")
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
+_Width = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
 _Line = Annotated[str, msgspec.Meta(max_length=1000)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -87,8 +90,6 @@ class WorkerReport(_Message, tag="Report", frozen=True):
     feature_level: _Size = 0
     process: _Line = ""
     """A random id, which tells a worker that has restarted from one whose link broke."""
-    lacks_tower: bool = False
-    """Its model is a bundle without the weights of the vision tower."""
 
 
 class ModelOffer(_Message, tag="Offer", frozen=True):
@@ -105,7 +106,10 @@ class ModelOffer(_Message, tag="Offer", frozen=True):
 
 
 class RangeRequest(_Message, tag="Want", frozen=True):
-    """Opens a stream of the bytes from `start` up to `end` of a file of the offered model."""
+    """Opens a stream of the bytes from `start` up to `end` of a file of the offered model.
+
+    An `AdapterLayer` of the assignment is a file too.
+    """
 
     stream: int
     file: str
@@ -162,6 +166,36 @@ class SendStamp(msgspec.Struct, frozen=True):
     sent_ns: _Size
 
 
+class LoraModule(msgspec.Struct, frozen=True, array_like=True):
+    """An update to a linear module, whose A is [rank, columns] and B is [features, rank]."""
+
+    name: _Line
+    dtype: Literal["F32", "F16", "BF16"]
+    rank: Annotated[int, msgspec.Meta(gt=0, le=MAX_RANK)]
+    columns: _Width
+    features: _Width
+    scale: Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+
+    @property
+    def numbers(self) -> int:
+        return self.rank * (self.columns + self.features)
+
+    @property
+    def size(self) -> int:
+        return self.numbers * ITEM_BYTES[self.dtype]
+
+
+class AdapterLayer(msgspec.Struct, frozen=True):
+    """What one LoRA adapter adds to one layer. `weights/adapters.py` describes its bytes."""
+
+    digest: _Line
+    modules: Annotated[list[LoraModule], msgspec.Meta(min_length=1, max_length=64)]
+
+    @property
+    def size(self) -> int:
+        return sum(module.size for module in self.modules)
+
+
 class Assignment(_Message, tag="Assign", frozen=True):
     epoch: Epoch
     hops: list[Hop]
@@ -178,6 +212,14 @@ class Assignment(_Message, tag="Assign", frozen=True):
     """The blocks of each windowed layer, or 0 if those layers use the same blocks as the others."""
     offloaded: list[int] = []
     """The layers whose experts stay in the host's memory, and run on its CPU."""
+    adapters: Annotated[list[list[AdapterLayer]], msgspec.Meta(max_length=MAX_ADAPTERS)] = []
+    """For each adapter, in the order that `Chunk.adapter` counts, its part in these layers."""
+
+    def __post_init__(self) -> None:
+        numbers = sum(m.numbers for own in self.adapters for layer in own for m in layer.modules)
+        layers = (len(hop.layers) for hop in self.hops)
+        if numbers and numbers > self.workload.adapter_weights * sum(layers):
+            raise ValueError("its adapters are larger than the memory that is set aside for them")
 
 
 class LoadProgress(_Message, tag="Progress", frozen=True):

@@ -43,8 +43,10 @@ def _obstacle(
     assert config.shape.vision
     if older := [n for n in layout.hops if reports[n].feature_level < FeatureLevel.ADAPTERS]:
         return f"an older release runs on {', '.join(older)}; give every worker the master's"
+    if any(reports[name].device.ranks > 1 for name in layout.hops):
+        return "tensor parallelism does not take them; leave it out"
     first, hops = next(iter(layout.hops.items()))
-    if reports[first].lacks_tower:
+    if (own := reports[first].shape) and not own.vision:
         return f"the bundle of {first} lacks the vision tower; make it again with `cake split`"
     if len(hops[0].layers) < (least := config.shape.vision.layers):
         return f"an image's features enter the first {least} layers; give them all to {first}"

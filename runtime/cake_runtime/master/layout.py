@@ -13,7 +13,6 @@ import msgspec
 from cake_planner.batching import MAX_BATCH_TOKENS
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
-from cake_planner.model.adapters import AdapterInfo
 from cake_planner.model.families import OVERFLOW_FLOAT16
 from cake_planner.model.memory import DTYPE_BYTES, Workload, gib, needed_blocks, window_blocks
 from cake_planner.model.shape import ModelShape
@@ -41,6 +40,7 @@ from cake_runtime.master.placement import (
     planned,
     without_draft,
 )
+from cake_runtime.weights.adapters import ServedAdapter
 
 NO_ROOM = ("InsufficientMemory", "NoFit")
 """The reasons of the errors that mean a shortage of memory."""
@@ -65,10 +65,12 @@ class ServingConfig:
     """Whether the KV cache takes all the memory that is left on a GPU of its own."""
     draft_bytes: int = 0
     """The draft model's memory, which is set aside on the device of the worker that has `draft`."""
-    adapters: tuple[AdapterInfo, ...] = ()
+    adapters: tuple[ServedAdapter, ...] = ()
     """`Chunk.adapter` counts these from 1."""
     notes: tuple[str, ...] = ()
     """For `MasterStatus.notes`."""
+    without_images: str = ""
+    """Why the checkpoint's vision tower cannot be served, with the way out."""
 
 
 @dataclass(frozen=True)
@@ -88,13 +90,12 @@ class RouteLayout:
 
 
 def check_report(report: WorkerReport, shape: ModelShape) -> None:
-    is_older = report.feature_level < FeatureLevel.ADAPTERS
-    if is_older and shape.pooling:
+    if report.feature_level < FeatureLevel.ADAPTERS and shape.pooling:
         raise _too_old(report, "whose embedding or reranking model it cannot run")
     if (theirs := report.shape) is None:  # The worker will get the master's model.
         return
-    if is_older:
-        shape = msgspec.structs.replace(shape, vision=theirs.vision)
+    # An older worker knows no vision tower, and a bundle may lack it.
+    shape = msgspec.structs.replace(shape, vision=theirs.vision)
     if not theirs.caches:
         shape = shape.at_level(FeatureLevel.FIRST_RELEASE)
     of_the_repository = {"revision": shape.revision, "smaller_variants": shape.smaller_variants}

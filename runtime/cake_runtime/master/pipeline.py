@@ -87,7 +87,8 @@ class Pipeline:
     def without_images(self) -> str:
         """Why images are refused, with the way out, or else empty."""
         if not self.serving_config.shape.vision:
-            return "this model has no vision tower that is served; send text only"
+            cause = self.serving_config.without_images
+            return cause or "this model has no vision tower; send only text"
         if not self.serving_config.workload.images:
             return "the server was started with --no-images; start it without that"
         layout = self._present.route.layout or self._earlier_layout
@@ -125,7 +126,8 @@ class Pipeline:
         status.context, status.images = self.context, self.takes_images
         status.adapters = [adapter.name for adapter in self.serving_config.adapters]
         status.notes = list(self.serving_config.notes)
-        if self.serving_config.workload.images and not status.images:
+        wanted = self.serving_config.workload.images or self.serving_config.without_images
+        if wanted and not status.images:
             status.notes.append(f"images are not served, because {self.without_images}")
         pooling = self.serving_config.shape.pooling
         status.task = pooling.task if pooling else "generate"

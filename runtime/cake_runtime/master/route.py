@@ -67,8 +67,10 @@ class Route:
         self._epoch = epoch
         self._serving_config = serving_config
         self._engine = engine
-        shape = serving_config.shape
-        self._links = WorkerLinks(workers, shape, credentials, weight_server, self._handle_message)
+        shape, adapters = serving_config.shape, serving_config.adapters
+        self._links = WorkerLinks(
+            workers, shape, credentials, weight_server, self._handle_message, adapters
+        )
         self._members = self._links.members
         self._entries: dict[int, Link] = {}
         """The link to each segment's worker, by the segment's first layer."""
@@ -194,7 +196,8 @@ class Route:
                 member.loaded.set()
             else:
                 offloaded = [i for r in ranges for i in r.indices if i in layout.offloaded]
-                rest = identity, prefetch, layout.limits.window_blocks, offloaded
+                adapters = [adapter.share(ranges) for adapter in config.adapters]
+                rest = identity, prefetch, layout.limits.window_blocks, offloaded, adapters
                 member.link.send(Assignment(self._epoch, list(own), *settings, *rest))
         for name in hops:
             await self._members[name].loaded.wait()

@@ -1,11 +1,11 @@
-"""Serves byte ranges of the master's weights, over the link, to workers that have no model."""
+"""Serves byte ranges over the link: the model's to workers that have none, and the adapters'."""
 
 import asyncio
 import json
 import logging
 import threading
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
@@ -25,7 +25,8 @@ from cake_runtime.link.messages import (
     RangeFailure,
     RangeRequest,
 )
-from cake_runtime.weights.origins import ByteRange, FolderOrigin, HubOrCacheOrigin
+from cake_runtime.weights.adapters import ServedAdapter
+from cake_runtime.weights.origins import ByteRange, FolderOrigin, HubOrCacheOrigin, Origin
 from cake_runtime.weights.served_identity import ServedIdentity
 
 log = logging.getLogger(__name__)
@@ -57,10 +58,12 @@ class WeightServer:
         )
 
     @asynccontextmanager
-    async def session(self, link: Link, name: str = "") -> AsyncIterator["WeightSession"]:
+    async def session(
+        self, link: Link, name: str = "", adapters: Sequence[ServedAdapter] = ()
+    ) -> AsyncIterator["WeightSession"]:
         """Serves one link. The log calls the worker `name`, or else by its address."""
         peer = link.socket.get_extra_info("peername") or ("a worker",)
-        session = WeightSession(self, link, name or ":".join(map(str, peer[:2])))
+        session = WeightSession(self, link, name or ":".join(map(str, peer[:2])), adapters)
         try:
             yield session
         finally:
@@ -76,7 +79,16 @@ class WeightServer:
 class WeightSession:
     """The weight streams of one link."""
 
-    def __init__(self, weight_server: WeightServer, link: Link, name: str) -> None:
+    def __init__(
+        self,
+        weight_server: WeightServer,
+        link: Link,
+        name: str,
+        adapters: Sequence[ServedAdapter] = (),
+    ) -> None:
+        self._adapter_layers = {
+            layer.described.digest: layer for each in adapters for layer in each.layers.values()
+        }
         self.sent_bytes = self._logged_bytes = 0
         self._weight_server = weight_server
         self._link = link
@@ -107,9 +119,13 @@ class WeightSession:
         self._log()
 
     def _open(self, want: RangeRequest) -> None:
-        if not self._offered or want.stream in self._streams:
+        layer = self._adapter_layers.get(want.file)
+        if not (self._offered or layer) or want.stream in self._streams:
             raise BadFrame("a frame was refused: it asks for weights out of turn")
-        span = self._weight_server.span_of(want)
+        if layer and want.start < want.end <= layer.described.size:
+            source: tuple[Origin, ByteRange] = layer, ByteRange(want.file, want.start, want.end)
+        else:
+            source = self._weight_server.origin, self._weight_server.span_of(want)
         if len(self._streams) >= MAX_STREAMS:
             self._link.send(RangeFailure(want.stream, INTERRUPTED, "too many streams are open"))
             return
@@ -117,18 +133,16 @@ class WeightSession:
         # A daemon thread, so that one that waits for the Hub does not keep the process from
         # exiting.
         threading.Thread(
-            target=self._send_range, args=(want.stream, stream, span), daemon=True
+            target=self._send_range, args=(want.stream, stream, *source), daemon=True
         ).start()
 
-    def _send_range(self, number: int, stream: "_Stream", span: ByteRange) -> None:
+    def _send_range(self, number: int, stream: "_Stream", origin: Origin, span: ByteRange) -> None:
         position = span.start
 
         def attempt() -> None:
             nonlocal position
             held = bytearray()
-            with closing(
-                self._weight_server.origin.stream(ByteRange(span.file, position, span.end))
-            ) as read:
+            with closing(origin.stream(ByteRange(span.file, position, span.end))) as read:
                 for chunk in read:
                     stream.pause(0)
                     held += chunk

@@ -14,6 +14,7 @@ from cake_runtime.link.messages import BadFrame, DeviceReport, Message, WorkerRe
 from cake_runtime.link.tls import Credentials
 from cake_runtime.master.layout import check_report
 from cake_runtime.master.weight_server import WeightServer
+from cake_runtime.weights.adapters import ServedAdapter
 
 _REDIAL_SECONDS = 0.25
 
@@ -68,7 +69,9 @@ class WorkerLinks:
         credentials: Credentials | None,
         weight_server: WeightServer | None,
         on_message: Callable[[LinkedWorker, Message], None],
+        adapters: Sequence[ServedAdapter] = (),
     ) -> None:
+        self._adapters = adapters
         self.members = {worker.name: LinkedWorker.of(worker) for worker in workers}
         self._shape = shape
         self._credentials = credentials
@@ -144,8 +147,8 @@ class WorkerLinks:
             owner.borrower = None
 
     async def _receive(self, member: LinkedWorker, link: Link) -> None:
-        weight_server, name = self._weight_server, member.entry.name
-        async with weight_server.session(link, name) if weight_server else nullcontext() as session:
+        server, given = self._weight_server, (link, member.entry.name, self._adapters)
+        async with server.session(*given) if server else nullcontext() as session:
             while True:
                 message = await link.receive()
                 if isinstance(message, WorkerReport) and not member.connected.done():

@@ -89,7 +89,7 @@ class WorkerServer:
         self._draft = draft and WorkerServer(name + DRAFT_PREFIX, draft, credentials)
         self._dtype = dtype
         self._own_shape = runner.shape
-        self._origin = MasterOrigin()
+        self._origin = runner.master = MasterOrigin()
         self._credentials = credentials
         self._name = name
         self._process = secrets.token_hex(8)
@@ -196,7 +196,6 @@ class WorkerServer:
                 prefetch=True,
                 feature_level=FEATURE_LEVEL if self._runner.takes_deltas else FeatureLevel.GATEWAY,
                 process=self._process,
-                lacks_tower=self._runner.lacks_tower,
             )
         )
         has_model = self._own_shape is not None
@@ -282,7 +281,7 @@ class WorkerServer:
     def _release(self) -> None:
         if self._held and self._held.hops:
             log.info("No master has come for %g s; freeing the layers", KEEP_WEIGHTS_SECONDS)
-            self._held = msgspec.structs.replace(self._held, hops=[])
+            self._held = msgspec.structs.replace(self._held, hops=[], adapters=[])
             self._compute.submit(self._runner.load, self._held, lambda *_: None)
 
 

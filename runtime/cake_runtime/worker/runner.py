@@ -15,7 +15,6 @@ from cake_planner.model import weight_cache
 from cake_planner.model.checkpoint import CONFIG, Checkpoint
 from cake_planner.model.hub import read_model
 from cake_planner.model.shape import model_shape
-from cake_planner.model.vision import VISION
 from cake_runtime.batch import StepResult
 from cake_runtime.link.messages import Activations, Assignment, DeviceReport, Forward, ModelOffer
 from cake_runtime.model.choose_backend import expert_offload
@@ -23,10 +22,10 @@ from cake_runtime.model.cuda.transfers import Transfers
 from cake_runtime.model.stage import Stage
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.folder import read_again
-from cake_runtime.weights.identity import tensors_by_part
 from cake_runtime.weights.master_origin import cached_as, checkpoint_of
 from cake_runtime.weights.origins import Origin
 from cake_runtime.weights.source import CheckpointWeights
+from cake_runtime.worker.adapter_store import AdapterStore
 from cake_runtime.worker.device import choose_device, device_report, enter_device, load_lock
 from cake_runtime.worker.ipc import CudaIpc, foreign_handle
 from cake_runtime.worker.open_checkpoint import OpenCheckpoint as OpenCheckpoint
@@ -65,12 +64,11 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
             checkpoint = checkpoint or read_model(model, revision)
             self._folder = None if checkpoint.revision else model
             self.shape = model_shape(checkpoint)
-            tower = tensors_by_part(checkpoint).get(VISION, {})
-            self.lacks_tower = not all(tensor.file for tensor in tower.values())
             self._model = OpenCheckpoint(checkpoint, CheckpointWeights(model, checkpoint))
             _ = self._model.meta_model  # Fails now if transformers cannot build the config.
         self._stage: Stage | None = None
         self._stage_settings: tuple[OpenCheckpoint, str, str, str, bool] | None = None
+        self._adapters = AdapterStore()
         self._weights_lock = threading.Lock()
         """Makes a load wait for a prefetch that has been cancelled but has not noticed yet."""
         self._report = device_report(self._device)
@@ -129,6 +127,11 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
             if model.weights.needs_cache(missing):
                 model.weights.fetch(missing, progress)
                 model.weights.verify(missing, assign.identity)
+            self._fetch_adapters(assign, progress)
+
+    def _fetch_adapters(self, assign: Assignment, progress: OnProgress) -> None:
+        if assign.adapters:
+            self._adapters.fetch(assign.adapters, self.master, progress)
 
     def _rewritten_model(
         self, parts: list[str], expected: Mapping[str, str]
@@ -156,6 +159,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
         progress: OnProgress,
     ) -> None:
         enter_device(self._device)
+        self._adapters.keep_only(assign.adapters)
         if not assign.hops:  # This worker is idle, and another may need the device's memory.
             if self._stage:
                 with load_lock(partial(progress, 0)):
@@ -177,6 +181,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
         fetching = _FETCH_SHARE if model.weights.needs_cache(missing) else 0.0
         model.weights.fetch(missing, lambda share, doing: progress(fetching * share, doing))
         model.weights.verify(parts, expected)
+        self._fetch_adapters(assign, lambda _, doing: progress(fetching, doing))
         with load_lock(partial(progress, fetching)):
             self._stage.hold(
                 ranges,
@@ -185,6 +190,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
                 slots=assign.workload.concurrency,
                 window_blocks=assign.window_blocks,
                 offload=expert_offload(self._stage.backend, assign.offloaded),
+                adapters=self._adapters.adapters(assign.adapters),
             )
 
     def _open_stage(self, model: OpenCheckpoint, assign: Assignment) -> Stage:

@@ -29,8 +29,8 @@ class StageRunner(ABC, Generic[Input, Output]):
 
     shape: ModelShape | None = None
     """None until a runner without a model has accepted one."""
-    lacks_tower = False
-    """See `WorkerReport.lacks_tower`."""
+    master: Origin
+    """Where adapters come from. The worker's server sets it."""
     transfer_threads: TransferThreads | None = None
     """Where `upload` and `download` run. None runs them on the compute thread."""
     ipc: "CudaIpc | None" = None

@@ -21,12 +21,13 @@ FOR_TEXT = need(HALVES[0], NEEDED)
 FOR_IMAGES = FOR_TEXT + memory.vision_bytes(SEEING, WITH_IMAGES)
 
 
-def laid_out(free=FOR_IMAGES, shape=SEEING, level=FeatureLevel.ADAPTERS, lacking=""):
+def laid_out(free=FOR_IMAGES, shape=SEEING, level=FeatureLevel.ADAPTERS, lacking="", ranks=1):
     devices = {"a": card("a", free), "b": card("b")}
     levels = {"a": FeatureLevel.ADAPTERS, "b": level}
+    ranked = devices | {"b": msgspec.structs.replace(devices["b"], ranks=ranks)}
     reports = {
-        name: WorkerReport(name, shape, d, feature_level=levels[name], lacks_tower=name == lacking)
-        for name, d in devices.items()
+        name: WorkerReport(name, SHAPE if name == lacking else shape, d, feature_level=levels[name])
+        for name, d in ranked.items()
     }
     return with_images_if_possible(
         lambda config, history: lay_out(config, ALONE, devices, history),
@@ -46,6 +47,7 @@ def test_the_first_stage_gets_the_tower_if_it_has_room():
     [
         ({"free": FOR_IMAGES - 1}, "tower needs 0.02 GiB more"),
         ({"level": FeatureLevel.SPECULATION}, "older release runs on b"),
+        ({"ranks": 2}, "tensor parallelism"),
         ({"lacking": "a"}, "bundle of a"),
         (
             {"shape": msgspec.structs.replace(SHAPE, vision=VisionShape(1, 1, layers=7))},
@@ -65,9 +67,8 @@ def test_a_split_without_room_for_text_is_still_refused():
         laid_out(FOR_TEXT - 1)
 
 
-def test_only_an_older_worker_may_overlook_the_tower():
+def test_a_worker_without_the_tower_has_the_same_model():
     text = msgspec.structs.replace(SHAPE, caches=(SHAPE.cache_at(0),))
     seeing = msgspec.structs.replace(text, vision=TOWER)
     check_report(WorkerReport("a", text, card("a"), feature_level=5), seeing)
-    with pytest.raises(CakeError, match="another model"):
-        check_report(WorkerReport("a", text, card("a"), feature_level=6), seeing)
+    check_report(WorkerReport("a", text, card("a"), feature_level=6), seeing)

@@ -8,15 +8,20 @@ from cake_runtime.api.openai.models import model_card, model_list
 
 
 def routes(service: GenerationService) -> list[web.RouteDef]:
-    def described(http: web.Request) -> Json:
-        context = service.pipeline.status().context
-        return model_card(service.model, service.started, context, http.headers)
+    def cards(http: web.Request) -> dict[str, Json]:
+        status = service.pipeline.status()
+        parents = {service.model: None} | dict.fromkeys(status.adapters, service.model)
+        return {
+            name: model_card(name, service.started, status.context, http.headers, parent)
+            for name, parent in parents.items()
+        }
 
     async def models(http: web.Request) -> web.Response:
-        return web.json_response(model_list([described(http)]))
+        return web.json_response(model_list(list(cards(http).values())))
 
     async def one_model(http: web.Request) -> web.Response:
-        return web.json_response(described(http))  # As in a chat request, any name is accepted.
+        found = cards(http)  # As in a chat request, any other name means the model.
+        return web.json_response(found.get(http.match_info["model"], found[service.model]))
 
     return [
         web.get("/v1/models", models),

@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Literal
 
 from cake_planner.batching import blocks_for
+from cake_planner.errors import CakeError
 from cake_runtime.bias import Bias
 
 NOT_FINITE = -1
@@ -144,6 +145,16 @@ class StepResult:
     """How long each stage took. It is empty if a worker is too old to say."""
     vectors: list[bytes] = field(default_factory=list)
     """From a pooling model, in place of tokens: float32 numbers for each chunk."""
+    at_fault: int | None = None
+    """The index of the chunk that `error` is about. The others did not run, and can run again."""
+
+
+class ChunkFailed(CakeError):
+    """A batch cannot run because of one chunk, which has this `index`."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message, "WorkerFailed")
+        self.index = index
 
 
 @dataclass(frozen=True, slots=True)

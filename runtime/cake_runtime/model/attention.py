@@ -16,7 +16,7 @@ Attend = Callable[..., Tensor]
 """An attention function with the signature of `attend`."""
 
 _SCORE_ELEMENTS = 1 << 24
-_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Leaves out cuDNN, which torch prefers on Hopper but which builds a plan for every new length."""
 
 
@@ -103,7 +103,7 @@ def _grouped_query_attention(
     folded = query.transpose(0, 1).reshape(len(keys), group * rows, dim)
     visible = visible.repeat(group, 1)
     if cap is None and sinks is None:
-        with sdpa_kernel(_SDPA_KERNELS):
+        with sdpa_kernel(SDPA_KERNELS):
             output = functional.scaled_dot_product_attention(
                 folded[None], keys[None], values[None], attn_mask=visible, scale=scale
             )

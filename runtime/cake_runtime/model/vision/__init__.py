@@ -1,0 +1,1 @@
+"""Images on a worker: the vision tower, its inputs, and M-RoPE."""

@@ -1,0 +1,120 @@
+"""transformers' own vision tower and projector, without the text model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.attention import sdpa_kernel
+from transformers import AutoConfig, AutoModel
+
+from cake_planner.errors import CakeError
+from cake_planner.model.vision import TILED, VISION, max_patches
+from cake_runtime.model.attention import SDPA_KERNELS
+from cake_runtime.model.backend import Backend
+from cake_runtime.model.vision.inputs import TowerInput
+from cake_runtime.model.weights import Weights
+
+_NOT_BUILT = "quantization_config", "audio_config"
+_TEXT_MODELS = "language_model", "text_model"
+
+
+class Tower:
+    def __init__(self, config: Mapping[str, Any], weights: Weights, backend: Backend) -> None:
+        """`config` is the checkpoint's whole config.json."""
+        self._model = _build(config)
+        self.config: Any = self._model.config
+        self.device, self._dtype = backend.device, backend.compute_dtype
+        _load(self._model, weights, backend)
+        self.batch_size = 1
+        """How many inputs `encode` takes at once."""
+        if self.config.model_type in TILED:
+            vision = self.config.vision_config
+            self.batch_size = max_patches(config) // (vision.image_size // vision.patch_size) ** 2
+
+    def encode(self, inputs: Sequence[TowerInput]) -> list[Tensor]:
+        """Returns each input's features, as [depth, tokens, hidden]."""
+        each = [own.on(self.device, self._dtype) for own in inputs]
+        arguments = {name: torch.cat([own[name] for own in each]) for name in each[0]}
+        del each
+        with sdpa_kernel(SDPA_KERNELS):
+            output = self._model.get_image_features(**arguments, return_dict=True)
+        by_depth = output.pooler_output, *(output.get("deepstack_features") or ())
+        return [torch.stack(own).to(self._dtype) for own in zip(*by_depth, strict=True)]
+
+
+class _WideningLinear(nn.Module):
+    """Keeps its weight narrow, and computes in the dtype of the activations."""
+
+    def __init__(self, narrow: Tensor, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._narrow, self._dtype, self.bias = narrow, dtype, bias
+
+    @property
+    def weight(self) -> Tensor:
+        return self._narrow.to(self._dtype)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight, self.bias)
+
+
+def _build(config: Mapping[str, Any]) -> Any:
+    """Builds the model on the meta device. Only what no checkpoint stores is real."""
+
+    try:
+        with torch.device("meta"):
+            model = AutoModel.from_config(
+                AutoConfig.for_model(**_loadable(config)),
+                attn_implementation="sdpa",
+                dtype=torch.float32,
+                trust_remote_code=False,
+            )
+    except Exception as error:  # The exception's type depends on the faulty field.
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise CakeError(
+            f"transformers cannot build the vision tower of this config.json ({cause}); restore "
+            "the original file, upgrade transformers, or use --no-images",
+            "InvalidModel",
+        ) from None
+    for name in _TEXT_MODELS:
+        if hasattr(model, name):
+            setattr(model, name, None)
+    stored = model.state_dict()
+    for path, buffer in list(model.named_buffers()):
+        if path not in stored:
+            owner, _, name = path.rpartition(".")
+            setattr(model.get_submodule(owner), name, torch.empty_like(buffer, device="cpu"))
+    model.initialize_weights()
+    return model.eval().requires_grad_(False)
+
+
+def _loadable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint may not choose kernels, because some names would fetch code from the Hub."""
+    return {
+        key: _loadable(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not key.endswith("_implementation") and key not in _NOT_BUILT
+    }
+
+
+def _load(model: nn.Module, weights: Weights, backend: Backend) -> None:
+    for path, tensor in model.state_dict().items():
+        if (found := weights.shape(f"{VISION}.{path}")) != tensor.shape:
+            has = "lacks it" if found is None else f"has {list(found)}"
+            raise CakeError(
+                f"config.json calls for the vision tower's tensor {path} of shape "
+                f"{list(tensor.shape)}, but the checkpoint {has}; use the config and the weights "
+                "of one model, or use --no-images",
+                "InvalidModel",
+            )
+    for path, child in list(model.named_modules()):
+        if type(child) is nn.Linear:
+            narrow = backend.place(weights.read(f"{VISION}.{path}.weight"), backend.dtype)
+            model.set_submodule(path, _WideningLinear(narrow, child.bias, backend.compute_dtype))
+    rest = {
+        path: backend.place(weights.read(f"{VISION}.{path}").view(tensor.shape))
+        for path, tensor in model.state_dict().items()
+    }
+    model.load_state_dict(rest, assign=True)
+    model.to(backend.device)

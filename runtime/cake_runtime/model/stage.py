@@ -3,12 +3,14 @@
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cake_planner.layers import LayerRange
+from cake_planner.model.vision import VISION
 from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.model.backend import Backend, Segment
 from cake_runtime.model.expert_offload import ExpertOffload
@@ -18,6 +20,8 @@ from cake_runtime.model.malloc import return_freed_memory
 from cake_runtime.model.meta_model import layer_name
 from cake_runtime.model.parallel_load import load_parts
 from cake_runtime.model.sampler import sample
+from cake_runtime.model.vision.encoder import ImageEncoder
+from cake_runtime.model.vision.tower import Tower
 from cake_runtime.model.weights import Weights
 
 
@@ -60,21 +64,24 @@ class Stage:
         self.backend.offload = offload
         # A backend that was written for release 0.1.0 does not take the third.
         capacity = (blocks, slots, window_blocks) if window_blocks else (blocks, slots)
-        is_adapted = list(map(id, adapters)) == list(map(id, self._adapters))
-        if is_adapted and (list(self._segments), self._capacity) == (list(ranges), capacity):
-            return
         names, missing = self._part_names(ranges), self.missing_parts(ranges)
+        is_adapted = list(map(id, adapters)) == list(map(id, self._adapters))
+        held = list(self._segments), self._capacity, set(self._parts)
+        if is_adapted and held == (list(ranges), capacity, set(names)):
+            return
         for name in missing:
-            self.backend.meta_model.check(name, self.weights)
+            if name != VISION:
+                self.backend.meta_model.check(name, self.weights)
         self._keep_only(names)
         load_parts(
-            lambda name: self.backend.load(name, self.weights),
+            self._load,
             missing,
             self._parts,
             lambda: progress(len(self._parts) / len(names)),
             self.backend.device,
         )
-        parts, self._adapters = self.backend.with_adapters(self._parts, adapters), adapters
+        text = {name: part for name, part in self._parts.items() if name != VISION}
+        parts, self._adapters = self.backend.with_adapters(text, adapters), adapters
         with self.backend.group.alone() if self.backend.group else nullcontext():
             self._segments = {r: self._segment(parts, r, capacity) for r in ranges}
         self._capacity = capacity
@@ -92,6 +99,8 @@ class Stage:
         self, layers: LayerRange, batch: ForwardBatch, hidden: Tensor | None
     ) -> Tensor:
         backend = self.backend
+        if layers.first == 0 and any(chunk.images for chunk in batch.chunks):
+            batch = replace(batch, image_features=self._parts[VISION].features(batch.chunks))
         if hidden is not None:
             hidden = hidden.to(backend.device, backend.compute_dtype, non_blocking=True)
         if backend.group and layers.first > 0:  # Only rank 0 has it, and the others add zeros.
@@ -108,6 +117,12 @@ class Stage:
     def result(self, output: Tensor, chunks: Sequence[Chunk]) -> StepResult:
         """Turns the output of the model's last layers into what the master gets."""
         return sample(output, chunks)
+
+    def _load(self, name: str) -> Any:
+        if name != VISION:
+            return self.backend.load(name, self.weights)
+        assert self._whole_config is not None
+        return ImageEncoder(Tower(self._whole_config, self.weights, self.backend))
 
     def _keep_only(self, names: Sequence[str]) -> None:
         self._segments = {}
@@ -130,7 +145,8 @@ class Stage:
 
     def _part_names(self, ranges: Sequence[LayerRange]) -> list[str]:
         names = (name for layers in ranges for name in self.backend.meta_model.part_names(layers))
-        return list(dict.fromkeys(names))
+        sees = self.takes_images and any(layers.first == 0 for layers in ranges)
+        return [*dict.fromkeys(names), *[VISION] * sees]
 
 
 def _offloaded(offload: ExpertOffload | None) -> frozenset[str]:

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from cake_planner.layers import LayerRange
+from cake_planner.model.families import GEMMA4
 from cake_planner.model.formats import KEPT_IN_FLOATS
 from cake_runtime.model import llama4, recurrent
 from cake_runtime.model.attention import Attend, KVCache
@@ -29,6 +32,7 @@ from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.meta_model import EMBEDDING, NORM, MetaModel, layer_name
 from cake_runtime.model.recurrent import Advance, Recurrent, RecurrentState, is_recurrent
 from cake_runtime.model.tensor_parallel.stock import narrow_layer
+from cake_runtime.model.vision.mrope import MultimodalRope
 from cake_runtime.model.weights import MatrixSource, Weights, linear_parts
 
 _ATTENTION = "cake_paged"
@@ -104,17 +108,19 @@ class StockSegment:
         attend: Attend,
         device: torch.device,
     ) -> None:
-        self._attend = attend
+        self._attend, self._layers = attend, layers
         self._kv_caches, self._states = kv_caches, states
         self._embedding = parts[EMBEDDING] if layers.first == 0 else None
         self._embedding_scale = getattr(meta_model.module(EMBEDDING), "scalar_embed_scale", None)
         self._has_head = meta_model.has_head(layers)
         self._model = model = meta_model.build()
         model.config._attn_implementation = meta_model.config._attn_implementation = _ATTENTION
-        self._long_rope = None
+        self._long_rope = self._multimodal_rope = None
         if rotary := meta_model.rotary():
             self._long_rope = None if long_frequencies(rotary) is None else LongRope(rotary)
-            model.model.rotary_emb = (self._long_rope or rotary).to(device)
+            if sections := meta_model.rope_sections:
+                self._multimodal_rope = MultimodalRope(rotary, sections)
+            model.model.rotary_emb = (self._long_rope or self._multimodal_rope or rotary).to(device)
         for index, stock in enumerate(list(model.model.layers)):
             if index in layers.indices:
                 model.model.layers[index] = parts[layer_name(index)]
@@ -130,9 +136,13 @@ class StockSegment:
             hidden = self._embedding.rows(batch.tokens)
             if self._embedding_scale:  # Round the scale first, as Gemma's own code does.
                 hidden = hidden * torch.tensor(self._embedding_scale, dtype=hidden.dtype)
+            if images := batch.image_features:
+                hidden[images.rows] = images.features[0]
         assert hidden is not None
         if self._long_rope:
             self._long_rope.is_long = batch.long_rope_rows
+        if self._multimodal_rope:
+            self._multimodal_rope.positions = batch.rope_positions
         arguments = {
             "inputs_embeds": hidden[None],
             "position_ids": batch.positions[None].long(),
@@ -141,12 +151,30 @@ class StockSegment:
                 batch, hidden[None], self._kv_caches, self._states, self._attend
             ),
         }
-        output: Tensor = (
-            self._model(**arguments, logits_to_keep=batch.sample_rows).logits
-            if self._has_head
-            else self._model.model(**arguments).last_hidden_state
-        )
+        with self._adding_deep_features(batch):
+            output: Tensor = (
+                self._model(**arguments, logits_to_keep=batch.sample_rows).logits
+                if self._has_head
+                else self._model.model(**arguments).last_hidden_state
+            )
         return output[0]
+
+    def _adding_deep_features(self, batch: ForwardBatch) -> ExitStack:
+        """Hooks each layer that takes image features of its own, until the block ends."""
+        hooks = ExitStack()
+        if images := batch.image_features:
+            for index in self._layers.indices:
+                if 0 < index < len(images.features):
+                    add = partial(_add_features, images.rows, images.features[index])
+                    layer = self._model.model.layers[index]
+                    hooks.enter_context(layer.register_forward_pre_hook(add))
+        return hooks
+
+
+def _add_features(
+    rows: Tensor, features: Tensor, _: nn.Module, arguments: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
+    return arguments[0].index_add(1, rows, features[None]), *arguments[1:]
 
 
 class _PassThroughLayer(nn.Module):
@@ -180,7 +208,11 @@ def _paged_attention(
         query = (query * query_scale(cake.batch.positions)[:, None, None]).to(query.dtype)
     kv_cache = cake.kv_caches[module.layer_idx]
     spec = LayerKVCache.of(kv_cache).spec
-    rest = cake.batch, scaling, spec.window if spec.chunked else sliding_window
+    batch = cake.batch
+    # In Gemma 4, only the windowed layers let an image's tokens see each other.
+    if batch.last_keys is not None and not sliding_window and module.config.model_type in GEMMA4:
+        batch = replace(batch, last_keys=None)
+    rest = batch, scaling, spec.window if spec.chunked else sliding_window
     extras = () if softcap is None and s_aux is None else (softcap, s_aux)
     return cake.attend(query, key, value, kv_cache, *rest, *extras)[None], None
 

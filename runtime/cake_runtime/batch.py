@@ -229,7 +229,7 @@ class Chunk:
     """Whether the first token is a guess, which the request's previous chunk verifies."""
     adapter: int = 0
     """The number of the request's LoRA adapter, counted from 1. With 0, it has none."""
-    images: Sequence[ImageSpan] = ()
+    images: Sequence[ImageSpan] = field(default_factory=list)
     """Those that overlap the chunk, in order."""
     rope_shift: int = 0
     """The sum of `ImageSpan.rope_shift` over the images that end before the chunk."""

@@ -7,8 +7,13 @@ from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_SAMPLES, MAX_GPU_BATCH
 from cake_planner.model.kv_cache import KV_CACHE_DTYPES
 from cake_planner.model.memory import DTYPE_BYTES, QUANTIZATIONS
 from cake_planner.model.shape import ModelShape
+from cake_planner.model.vision import KEPT_TOKENS
 from cake_runtime.batch import MAX_TOP_LOGPROBS, Chunk, LogitsParams, PromptScoring, SamplingParams
 from cake_runtime.link.messages import Assignment, BadFrame, Forward
+
+_MAX_SPAN = 2 * KEPT_TOKENS
+"""Mistral ends each row of an image with a token."""
+_MAX_DIGEST_BYTES = 64
 
 
 def check_assignment(assign: Assignment, shape: ModelShape) -> None:
@@ -24,6 +29,9 @@ def check_assignment(assign: Assignment, shape: ModelShape) -> None:
         first, last = hop.layers.first, hop.layers.last
         require(following <= first <= last < shape.layer_count, "its layers are out of range")
         require(not hop.next_host or last < shape.layer_count - 1, "its route is broken")
+        if workload.images and first == 0:
+            layers = shape.vision.layers if shape.vision else math.inf
+            require(layers <= last + 1, "its first stage cannot take images")
         following = last + 1
 
 
@@ -36,7 +44,7 @@ def check_batch(
     require(any(hop.layers.first == batch.layer for hop in assign.hops), "its layer is not here")
     require(0 < rows <= assign.batch_tokens, f"it must hold 1 to {assign.batch_tokens} tokens")
     logits = sum(chunk.samples + chunk.scored for chunk in chunks)
-    require(logits <= MAX_BATCH_SAMPLES, "it samples too much")
+    require(bool(shape.pooling) or logits <= MAX_BATCH_SAMPLES, "it samples too much")
     wanted = (rows, shape.hidden_size) if batch.layer else None
     require((batch.hidden and batch.hidden.shape) == wanted, "its activations have another shape")
     check_numbers([t for chunk in chunks for t in chunk.tokens], shape.vocab_size, "a token")
@@ -45,7 +53,15 @@ def check_batch(
             _check_held(chunk, assign, shape.vocab_size)
         end = chunk.end
         require(0 <= chunk.start < end <= assign.workload.context, "a position is out of range")
-        require(len(chunk.blocks) == blocks_for(end), "a block table has the wrong length")
+        blocks = 0 if shape.is_encoder else blocks_for(end)
+        require(len(chunk.blocks) == blocks, "a block table has the wrong length")
+        require(0 <= chunk.adapter <= len(assign.adapters), "an adapter is out of range")
+        require(0 <= chunk.second_segment <= end, "a position is out of range")
+        if shape.pooling:
+            _check_pooled(chunk, shape.is_encoder)
+        if chunk.images or chunk.rope_shift:
+            require(assign.workload.images, "it has images, which are turned off")
+            _check_images(chunk, assign.workload.context)
         if assign.window_blocks or chunk.window_blocks is not None:
             _check_window_table(chunk, shape.window)
         require(0 <= chunk.samples <= len(chunk.tokens), "a chunk samples rows that it lacks")
@@ -101,6 +117,30 @@ def _check_window_table(chunk: Chunk, window: int) -> None:
     first = len(chunk.blocks) - len(table)
     oldest = max(chunk.start + 1 - window, 0) // BLOCK_TOKENS
     require(bool(table) and 0 <= first <= oldest, "a window's block table has the wrong length")
+
+
+def _check_pooled(chunk: Chunk, is_encoder: bool) -> None:
+    is_plain = chunk.samples <= 1 and not chunk.scoring and chunk.follows is None
+    require(is_plain, "it asks a pooling model for tokens")
+    require(not (is_encoder and chunk.start), "an encoder's input is not one chunk")
+
+
+def _check_images(chunk: Chunk, context: int) -> None:
+    """The first stage checks their data, in `model/vision/inputs.py`."""
+    first = min(chunk.start, chunk.images[0].start) if chunk.images else chunk.start
+    require(-first <= chunk.rope_shift <= 0, "a RoPE shift is out of range")
+    following = 0
+    for image in chunk.images:
+        length = image.end - image.start
+        require(chunk.follows is None, "a placeholder is not in a decode step")
+        require(following <= image.start < image.end <= context, "an image is out of place")
+        require(image.start < chunk.end and chunk.start < image.end, "an image is out of place")
+        require(length <= _MAX_SPAN and len(image.digest) <= _MAX_DIGEST_BYTES, "an image is too long")
+        is_grid = image.columns >= 0 and length % (image.columns or 1) == 0
+        require(is_grid, "an image's rows are not whole")
+        is_whole = chunk.start <= image.start and image.end <= chunk.end
+        require(is_whole or not image.bidirectional, "a chunk cuts a bidirectional image")
+        following = image.end
 
 
 def _check_masks(params: LogitsParams, samples: int, vocabulary: int) -> None:

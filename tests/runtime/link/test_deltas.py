@@ -13,6 +13,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model.memory import workload
 from cake_runtime.batch import (
     Chunk,
+    ImageSpan,
     LogitsParams,
     PromptScoring,
     SamplingParams,
@@ -44,6 +45,7 @@ PARAMS = LogitsParams(1.5, [3, 4], {5: 1.0}, MASK, 2, 9, 0.1, 0.2, [5], [2], 20,
 FULL = Chunk(
     *([1, 2], 15, [3, 0], 2, SamplingParams(1.0), 1, PARAMS, TraceContext("parent", "steps")),
     *(0, [7], True, PromptScoring([5], 2), 9, True),
+    *(1, [ImageSpan(12, 16, b"digest", columns=2, bidirectional=True)], -2, 3),
 )
 
 

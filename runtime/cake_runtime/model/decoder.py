@@ -167,3 +167,5 @@ class Decoder:
     embedding: Embedding | None
     layers: list[DecoderLayer]
     head: Head | None
+    first_layer: int = 0
+    """The index of `layers[0]` in the model."""

@@ -83,7 +83,8 @@ def decoder_of(meta_model: MetaModel, parts: Mapping[str, Any], layers: LayerRan
             scale=1 / config.logits_scaling if granite else scale,
             soft_cap=config.final_logit_softcapping if _is_gemma(config) else None,
         )
-    return Decoder(embedding, [parts[layer_name(index)] for index in layers.indices], head)
+    own = [parts[layer_name(index)] for index in layers.indices]
+    return Decoder(embedding, own, head, layers.first)
 
 
 class _LayerLoader:
@@ -132,6 +133,7 @@ class _LayerLoader:
             value_norm = replace(key_norm, weight=torch.ones_like(key_norm.weight))
         owner = config if config.model_type in _MODEL_WIDE_WINDOW else stock
         windowed = getattr(stock, "is_sliding", True)
+        window = getattr(owner, "sliding_window", None) if windowed else None
         return Attention(
             qkv=self._linears("qkv"),
             output=self._linears("output"),
@@ -142,12 +144,13 @@ class _LayerLoader:
             kv_heads=kv_heads,
             head_dim=dim,
             scale=stock.scaling,
-            window=getattr(owner, "sliding_window", None) if windowed else None,
+            window=window,
             # Gemma 3 has the setting too, but transformers does not apply it.
             soft_cap=stock.attn_logit_softcapping if config.model_type == "gemma2" else None,
             sinks=self._vector(self._name("self_attn.sinks")) if hasattr(stock, "sinks") else None,
             value_norm=value_norm,
             keys_as_values=getattr(stock, "v_proj", True) is None,
+            causal=config.model_type in GEMMA4 and window is None,
         )
 
     def _rope(self, attention: Any) -> Rope | None:

@@ -23,8 +23,10 @@ struct forward_batch {
     const struct span *spans;
     const int32_t *block_tables, *long_rope, *window_slot_mapping;
     const struct span *window_spans;
+    const int32_t *adapters, *rope_positions, *last_keys, *image_rows;  // Each may be null.
+    const float *image_features;  // [image_depth][images][hidden], where `images` counts rows.
     float *hidden, *logits;
-    int32_t rows, samples, spans_count;
+    int32_t rows, samples, spans_count, image_depth, images;
 };
 
 // One layer's KV cache and attention settings. See `attend` in model/attention.py.
@@ -34,6 +36,7 @@ struct attention {
     const float *sinks;                // May be null.
     int32_t heads, kv_heads, key_dim, value_dim, window, kind;
     int32_t windowed, chunked, latent;  // `windowed` selects the batch's window tables.
+    int32_t causal;                     // Whether it ignores the batch's `last_keys`.
     float scale, soft_cap;  // A soft cap of 0 means no cap.
 };
 
@@ -50,14 +53,14 @@ struct attention_job {
 struct queries {
     const float *q[QUERY_ROWS];
     float *out[QUERY_ROWS];
-    int position[QUERY_ROWS], head[QUERY_ROWS];
+    int position[QUERY_ROWS], last_key[QUERY_ROWS], head[QUERY_ROWS];
     const int32_t *block_table;
     int kv_head;
 };
 
 // Turns one block's scores into softmax weights, and rescales the sums of the earlier blocks.
 static void online_softmax(const struct attention *a, float *scores, int first, int position,
-                           float *top, vec *total, float *out) {
+                           int last_key, float *top, vec *total, float *out) {
     const int window = a->chunked ? position % a->window + 1 : a->window;
     vec masked[BLOCK_VECS];
     ivec above = {0};
@@ -67,7 +70,7 @@ static void online_softmax(const struct attention *a, float *scores, int first, 
         back += position - first;
         vec score = ((vec *)scores)[v] * a->scale;
         if (a->soft_cap) score = soft_cap(score, a->soft_cap);
-        masked[v] = choose((back >= 0) & (back < window), score, splat(-INFINITY));
+        masked[v] = choose((back >= position - last_key) & (back < window), score, splat(-INFINITY));
         above |= masked[v] > *top;
     }
     if (memcmp(&above, &(ivec){0}, sizeof above)) {
@@ -138,7 +141,7 @@ static void apply_scales(const float *scales, int rows, int written, float score
 
 INLINE void attend_rows(enum kind kind, int rows, const struct attention *a,
                         const struct queries *t) {
-    const int key_dim = a->key_dim, dim = a->value_dim, last = t->position[rows - 1];
+    const int key_dim = a->key_dim, dim = a->value_dim, last = t->last_key[rows - 1];
     const int oldest = MAX(0, t->position[0] + 1 - a->window);
     const int64_t line = BLOCK * width(kind), value_stride = a->latent ? key_dim : dim;
     float top[QUERY_ROWS], scores[QUERY_ROWS][BLOCK], out[QUERY_ROWS][MAX_VALUE_DIM];
@@ -158,7 +161,8 @@ INLINE void attend_rows(enum kind kind, int rows, const struct attention *a,
         else score_keys(kind, rows, a, t, keys, next * a->kv_heads + t->kv_head, scores);
         if (kind == INT8) apply_scales(a->key_scales + at * BLOCK, rows, written, scores);
         UNROLL for (int r = 0; r < rows; r++)
-            online_softmax(a, scores[r], first, t->position[r], &top[r], &total[r], out[r]);
+            online_softmax(a, scores[r], first, t->position[r], t->last_key[r], &top[r], &total[r],
+                           out[r]);
         if (kind == INT8) apply_scales(a->value_scales + at * BLOCK, rows, written, scores);
 
         vec sums[QUERY_ROWS][BLOCK_VECS];
@@ -203,6 +207,7 @@ static void attention_task(const void *job, int task) {
     const struct span *span = (a->windowed ? j->batch->window_spans : j->batch->spans) + index;
     const int first = (tile - j->first_tiles[index]) * QUERY_ROWS;
     const int rows = MIN(QUERY_ROWS, span->rows * group - first);
+    const int32_t *last_keys = a->causal ? NULL : j->batch->last_keys;
 
     struct queries t = {.block_table = j->batch->block_tables + span->table_offset,
                         .kv_head = task / tiles};
@@ -211,6 +216,7 @@ static void attention_task(const void *job, int task) {
         t.q[r] = j->queries + (span->row + token) * j->query_stride + head * a->key_dim;
         t.out[r] = j->output + ((span->row + token) * a->heads + head) * a->value_dim;
         t.position[r] = span->position + token;
+        t.last_key[r] = last_keys ? last_keys[span->row + token] : t.position[r];
         t.head[r] = head;
     }
     switch (a->kind) {

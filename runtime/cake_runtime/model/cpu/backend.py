@@ -17,7 +17,9 @@ from cake_runtime.model.backend import Backend, Segment
 from cake_runtime.model.cpu.decoder import NativeExperts, NativeSegment, NativeShardSegment, attend
 from cake_runtime.model.cpu.group import SharedMemoryGroup
 from cake_runtime.model.cpu.library import load_library
+from cake_runtime.model.cpu.lora import add_lora, pack_lora
 from cake_runtime.model.cpu.matrix import PackedMatrix
+from cake_runtime.model.decoder import Lora
 from cake_runtime.model.decoder_loader import decoder_of, fits_decoder, load_decoder_part
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.meta_model import MetaModel
@@ -73,6 +75,7 @@ class PackedBackend(Backend):
         self.integer_products = dtype != torch.float32
         """Whether quantised matmuls round their inputs to 8 bits. float32 must stay exact."""
         self.run_experts = NativeExperts(library)
+        self.add_lora = partial(add_lora, library)
         if not _unsupported_dims(meta_model):
             self.attend = partial(attend, library)
         library.cake_use_threads(torch.get_num_threads())
@@ -80,6 +83,9 @@ class PackedBackend(Backend):
     def matrix(self, source: MatrixSource, quantization: str) -> Matrix:
         kind = self.dtype if quantization == "none" else quantization
         return PackedMatrix(self.library, source, kind, self.integer_products)
+
+    def place_lora(self, lora: Lora) -> Lora:
+        return pack_lora(lora, self.dtype, self.library.cake_lanes())
 
 
 class NativeBackend(PackedBackend):

@@ -12,6 +12,7 @@ struct norm {
 
 struct rope {
     const float *frequencies, *long_frequencies;  // The second is null without LongRoPE.
+    const int32_t *axes;                          // Null without M-RoPE.
     int32_t pairs, interleaved, period;
     float gain, query_growth;
 };
@@ -36,7 +37,7 @@ struct segment {
     const struct norm *norm;
     const struct linear *head;  // Null unless the segment ends the model.
     const struct group *group;  // Null unless other ranks compute parts of each block's output.
-    int32_t layer_count, rope_count, most_pairs, hidden_size;
+    int32_t first_layer, layer_count, rope_count, most_pairs, hidden_size;
     float embedding_scale, logit_scale, logit_cap;  // A cap of 0 means no cap.
 };
 
@@ -82,8 +83,10 @@ static void begin_row(const void *job, int row) {
         float *cosines = rotation_of(p, row, index), *sines = cosines + s->most_pairs;
         const int is_long = rope->long_frequencies && p->batch->long_rope && p->batch->long_rope[row];
         const float *frequencies = is_long ? rope->long_frequencies : rope->frequencies;
+        const int32_t *by_axis = rope->axes ? p->batch->rope_positions : NULL;
         for (int i = 0; i < rope->pairs; i++) {
-            const float angle = p->batch->positions[row] * frequencies[i];
+            const int position = by_axis ? by_axis[3 * row + rope->axes[i]] : p->batch->positions[row];
+            const float angle = position * frequencies[i];
             cosines[i] = cosf(angle) * rope->gain;
             sines[i] = sinf(angle) * rope->gain;
         }
@@ -92,6 +95,17 @@ static void begin_row(const void *job, int row) {
     float *hidden = p->batch->hidden + (int64_t)row * s->hidden_size;
     matrix_row(s->embedding, p->batch->tokens[row], hidden);
     for (int i = 0; i < s->hidden_size; i++) hidden[i] *= s->embedding_scale;
+}
+
+struct image_job { const struct forward_batch *batch; int64_t size, layer; };
+
+// The first features replace a row's embedding, and later ones are added before their layer.
+static void image_row(const void *job, int index) {
+    const struct image_job j = *(const struct image_job *)job;
+    const float *features = j.batch->image_features + (j.layer * j.batch->images + index) * j.size;
+    float *restrict hidden = j.batch->hidden + j.batch->image_rows[index] * j.size;
+    if (j.layer == 0) memcpy(hidden, features, j.size * sizeof(float));
+    else for (int i = 0; i < j.size; i++) hidden[i] += features[i];
 }
 
 static void norm_row(const void *job, int row) {
@@ -160,20 +174,21 @@ static void add_update(const struct norm *norm, struct pass p) {
 
 static void run_layer(struct pass p, const struct layer *layer) {
     const int rows = p.batch->rows;
+    const int32_t *adapters = p.batch->adapters;
     float *attended = scratch_floats(ATTENDED, rows, layer->output->inputs);
     p.layer = layer;
     p.output_scale = 1;
     p.qkv = scratch_floats(WIDE, rows, layer->qkv->outputs);
 
     each_row_with(layer->attention_norm, norm_row, p);
-    multiply(layer->qkv, p.normed, rows, p.qkv);
+    multiply(layer->qkv, adapters, p.normed, rows, p.qkv);
     for_each_row(qkv_row, &p, rows);
     attend(layer->attention, p.batch, p.qkv, layer->qkv->outputs, attended);
-    multiply(layer->output, attended, rows, p.update);
+    multiply(layer->output, adapters, attended, rows, p.update);
     add_update(layer->attention_output_norm, p);
 
     if (!layer->parallel) each_row_with(layer->mlp_norm, norm_row, p);
-    if (!layer->router) run_mlp(layer->mlp, p.normed, rows, p.update);
+    if (!layer->router) run_mlp(layer->mlp, adapters, p.normed, rows, p.update);
     else run_experts(layer->mlp, route(layer->router, p.normed, rows), p.normed, rows, p.update);
     p.output_scale = layer->output_scale;
     add_update(layer->mlp_output_norm, p);
@@ -196,10 +211,14 @@ static void run_segment(const struct segment *s, const struct forward_batch *bat
         s, batch, scratch_floats(ROTATIONS, batch->rows, s->rope_count * 2 * s->most_pairs),
         scratch_floats(NORMED, batch->rows, size), scratch_floats(UPDATE, batch->rows, size)};
     for_each_row(begin_row, &p, batch->rows);
-    for (int i = 0; i < s->layer_count; i++) run_layer(p, &s->layers[i]);
+    for (int i = 0; i < s->layer_count; i++) {
+        const struct image_job images = {batch, size, s->first_layer + i};
+        if (images.layer < batch->image_depth) for_each_row(image_row, &images, batch->images);
+        run_layer(p, &s->layers[i]);
+    }
     if (!s->head) return;
     for (int i = 0; i < batch->samples; i++)
         normalize(s->norm, batch->hidden + batch->sample_rows[i] * size, p.normed + i * size);
-    multiply(s->head, p.normed, batch->samples, batch->logits);
+    multiply(s->head, NULL, p.normed, batch->samples, batch->logits);
     if (s->logit_scale != 1 || s->logit_cap) parallel(logits_row, &p, batch->samples);
 }

@@ -28,7 +28,7 @@ from cake_runtime.model.cpu.structures import (
     CRunCall,
     CSegment,
 )
-from cake_runtime.model.decoder import Decoder, DecoderLayer, Mlp, Norm, Rope, Router
+from cake_runtime.model.decoder import Decoder, DecoderLayer, LayerLoras, Mlp, Norm, Rope, Router
 from cake_runtime.model.forward_batch import ForwardBatch
 from cake_runtime.model.kv_cache import LayerKVCache
 from cake_runtime.model.matrix import Matrix
@@ -64,6 +64,7 @@ class NativeSegment:
             norm=head and _norm(head.norm),
             head=head_linear,
             group=group,
+            first_layer=decoder.first_layer,
             layer_count=len(layers),
             rope_count=len(ropes),
             most_pairs=max((len(rope.frequencies) for rope in ropes), default=0),
@@ -98,7 +99,7 @@ class NativeShardSegment:
         if head:
             assert isinstance(head.matrix, VocabularyShard)
             self._head, head = head.matrix, replace(head, matrix=head.matrix.matrix)
-        layers = Decoder(None, decoder.layers, head)
+        layers = replace(decoder, embedding=None, head=head)
         self._layers = NativeSegment(library, layers, hidden_size, kv_cache, group)
 
     def __call__(self, batch: ForwardBatch, hidden: Tensor | None) -> Tensor:
@@ -117,7 +118,7 @@ class NativeExperts:
 
     def __call__(self, mlp: Mlp, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         if mlp.up not in self._layouts:
-            self._layouts[mlp.up] = _mlp(mlp)
+            self._layouts[mlp.up] = _mlp(mlp, LayerLoras())
         outputs = torch.empty(hidden.shape)
         CExpertsCall(
             mlp=self._layouts[mlp.up],
@@ -160,7 +161,7 @@ def attend(
 def _forward_batch(
     batch: ForwardBatch, hidden: Tensor | None = None, logits: Tensor | None = None
 ) -> CForwardBatch:
-    windowed = batch.windowed
+    windowed, images = batch.windowed, batch.image_features
     return CForwardBatch(
         tokens=batch.tokens,
         positions=batch.positions,
@@ -171,11 +172,18 @@ def _forward_batch(
         long_rope=batch.long_rope,
         window_slot_mapping=windowed.slot_mapping,
         window_spans=windowed.spans,
+        adapters=batch.adapters,
+        rope_positions=batch.rope_positions,
+        last_keys=batch.last_keys,
+        image_rows=images and images.rows.int().contiguous(),
+        image_features=images and _floats(images.features),
         hidden=hidden,
         logits=logits,
         rows=len(batch.tokens),
         samples=len(batch.sample_rows),
         spans_count=len(batch.chunks),
+        image_depth=len(images.features) if images else 0,
+        images=len(images.rows) if images else 0,
     )
 
 
@@ -189,8 +197,8 @@ def _layer(layer: DecoderLayer, kv_cache: KVCache, ropes: list[Rope]) -> CLayer:
         mlp_norm=_norm(layer.mlp_norm),
         mlp_output_norm=_norm(layer.mlp_output_norm),
         value_norm=_norm(attention.value_norm),
-        qkv=linear_of(attention.qkv),
-        output=linear_of(attention.output),
+        qkv=linear_of(attention.qkv, lora=layer.loras.qkv),
+        output=linear_of(attention.output, lora=layer.loras.output),
         attention=_attention(
             kv_cache,
             attention.heads,
@@ -198,9 +206,10 @@ def _layer(layer: DecoderLayer, kv_cache: KVCache, ropes: list[Rope]) -> CLayer:
             attention.window,
             attention.soft_cap,
             attention.sinks,
+            attention.causal,
         ),
         router=layer.router and _router(layer.router),
-        mlp=_mlp(layer.mlp),
+        mlp=_mlp(layer.mlp, layer.loras),
         rope=_rope_index(ropes, attention.rope) if attention.rope else -1,
         parallel=layer.parallel,
         keys_as_values=attention.keys_as_values,
@@ -226,6 +235,7 @@ def _attention(
     window: int | None,
     cap: float | None,
     sinks: Tensor | None,
+    causal: bool = False,
 ) -> CAttention:
     cache = LayerKVCache.of(kv_cache)
     cache.check_window(window)
@@ -245,16 +255,17 @@ def _attention(
         windowed=bool(spec.window),
         chunked=spec.chunked,
         latent=spec.latent,
+        causal=causal,
         scale=scale,
         soft_cap=cap or 0,
     )
 
 
-def _mlp(mlp: Mlp) -> CMlp:
+def _mlp(mlp: Mlp, loras: LayerLoras) -> CMlp:
     activation = mlp.activation
     return CMlp(
-        up=linear_of(mlp.up, mlp.experts),
-        down=linear_of(mlp.down, mlp.experts),
+        up=linear_of(mlp.up, mlp.experts, loras.up),
+        down=linear_of(mlp.down, mlp.experts, loras.down),
         function=FUNCTIONS[activation.function],
         gated=activation.gated,
         alpha=activation.alpha,
@@ -285,6 +296,7 @@ def _rope(rope: Rope) -> CRope:
     return CRope(
         frequencies=rope.frequencies,
         long_frequencies=rope.long_frequencies,
+        axes=rope.axes,
         pairs=len(rope.frequencies),
         interleaved=rope.interleaved,
         period=rope.period,

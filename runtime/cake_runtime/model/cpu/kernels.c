@@ -23,7 +23,17 @@ struct multiply_call {
     int32_t rows;
 };
 
-ENTRY(multiply) { multiply(c->linear, c->x, c->rows, c->y); }
+ENTRY(multiply) { multiply(c->linear, NULL, c->x, c->rows, c->y); }
+
+struct lora_call {
+    const struct lora *lora;
+    const int32_t *adapters;
+    const float *x;
+    float *y;
+    int32_t rows;
+};
+
+ENTRY(lora) { add_lora(c->lora, c->adapters, c->x, c->rows, c->y); }
 
 struct embed_call {
     const struct matrix *matrix;

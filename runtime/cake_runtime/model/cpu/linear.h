@@ -2,6 +2,7 @@
 // ordinary linear layer is a stack of one expert.
 #pragma once
 #include "integer.h"
+#include "lora.h"
 #include "matmul.h"
 #include "scratch.h"
 
@@ -17,6 +18,7 @@ struct slice {
 // An expert has one slice, unless its parts are stored differently. Each slice then takes a pass.
 struct linear {
     const struct slice *slices;  // [passes][experts]. An unused slice has no outputs.
+    const struct lora *lora;     // May be null. A stack of experts has none.
     int32_t passes, experts, inputs, outputs;
 };
 
@@ -26,6 +28,7 @@ struct sorted_rows {
     int64_t stride;
     const int32_t *first_rows;  // Each expert's first row, then the total.
     const int32_t *sources;     // The row of `x` for each sorted row; null if `x` is sorted.
+    const int32_t *adapters;    // Each row's LoRA adapter; null if no row has one.
 };
 
 struct matmul_job {
@@ -36,6 +39,7 @@ struct matmul_job {
     const int32_t *first_tasks;  // Each expert's first task, then the total.
     char *prepared;
     int64_t prepared_bytes;  // The size of one prepared row.
+    struct lora_job *lora;   // Null unless an adapter applies.
 };
 
 // The size of an input row once it is prepared for the slice's tiles; 0 if they read it in place.
@@ -173,16 +177,8 @@ static int bands_per_task(const struct slice *s, int rows) {
     return rows == 1 && band_count(s) >= 4 * pool.threads ? MOST_PANELS * PANEL / BAND : 1;
 }
 
-static void matmul_task(const void *job, int task) {
-    const struct matmul_job *p = job;
-    const int expert = range_of(p->first_tasks, p->linear->experts, task);
-    const struct slice *s = &p->slices[expert];
-    const int32_t *first_rows = p->sorted.first_rows + expert;
-    const int each = bands_per_task(s, first_rows[1] - first_rows[0]), all = band_count(s);
-    const int own = (task - p->first_tasks[expert]) * each, bands = MIN(each, all - own % all);
-    const int out = (s->first / BAND + own % all) * BAND;
-    const int row = first_rows[0] + own / all * TASK_ROWS;
-    const int end = MIN(row + TASK_ROWS, first_rows[1]);
+static void multiply_bands(const struct matmul_job *p, const struct slice *s, int row, int end,
+                           int out, int bands) {
     const struct matrix *m = s->matrix;
     if (is_grouped(m->kind) && !m->integer) {
         for (int i = 0; i < bands; i++) dequantized_band(p, s, row, end - row, out + i * BAND);
@@ -203,12 +199,35 @@ static void matmul_task(const void *job, int task) {
     }
 }
 
+// An adapter needs no phase of its own. Its shrink tasks are numbered last and so run first, and
+// each task of the matmul then expands into the outputs that it has just written.
+static void matmul_task(const void *job, int task) {
+    const struct matmul_job *p = job;
+    const int tasks = p->first_tasks[p->linear->experts];
+    if (task >= tasks) return shrink_task(p->lora, task - tasks);
+    const int expert = range_of(p->first_tasks, p->linear->experts, task);
+    const struct slice *s = &p->slices[expert];
+    const int32_t *first_rows = p->sorted.first_rows + expert;
+    const int each = bands_per_task(s, first_rows[1] - first_rows[0]), all = band_count(s);
+    const int own = (task - p->first_tasks[expert]) * each, bands = MIN(each, all - own % all);
+    const int out = (s->first / BAND + own % all) * BAND;
+    const int row = first_rows[0] + own / all * TASK_ROWS;
+    const int end = MIN(row + TASK_ROWS, first_rows[1]);
+    multiply_bands(p, s, row, end, out, bands);
+    if (p->lora)
+        expand(p->lora, row, end, s->column + out, s->column + MIN(out + bands * BAND, s->outputs));
+}
+
 // Writes the rows of `y` in the sorted order.
 static void multiply_grouped(const struct linear *linear, struct sorted_rows sorted, float *y) {
     const int experts = linear->experts, rows = sorted.first_rows[experts];
+    struct lora_job lora;
+    const int adapted = linear->lora && sorted.adapters;
+    if (adapted) begin_lora(&lora, linear->lora, sorted.adapters, sorted.x, sorted.stride, rows, y);
     for (int pass = 0; pass < linear->passes; pass++) {
         int32_t first_tasks[experts + 1];
         struct matmul_job p = {linear, linear->slices + pass * experts, sorted, y, first_tasks};
+        p.lora = adapted ? &lora : NULL;
         first_tasks[0] = 0;
         for (int e = 0; e < experts; e++) {
             const int own_rows = sorted.first_rows[e + 1] - sorted.first_rows[e];
@@ -221,10 +240,12 @@ static void multiply_grouped(const struct linear *linear, struct sorted_rows sor
             p.prepared = scratch(PREPARED, rows, p.prepared_bytes);
             for_each_row(prepare_row, &p, rows);
         }
-        parallel(matmul_task, &p, first_tasks[experts]);
+        parallel(matmul_task, &p, first_tasks[experts] + (adapted && !pass ? lora.shrink_tasks : 0));
     }
 }
 
-static void multiply(const struct linear *linear, const float *x, int rows, float *y) {
-    multiply_grouped(linear, (struct sorted_rows){x, linear->inputs, (int32_t[]){0, rows}}, y);
+static void multiply(const struct linear *linear, const int32_t *adapters, const float *x, int rows,
+                     float *y) {
+    const int32_t first_rows[] = {0, rows};
+    multiply_grouped(linear, (struct sorted_rows){x, linear->inputs, first_rows, NULL, adapters}, y);
 }

@@ -10,6 +10,7 @@ from torch.nn import functional
 from cake_planner.model.layouts import GROUPED, matrix_bytes
 from cake_runtime.model.cpu import grouped
 from cake_runtime.model.cpu.huge_pages import HugePages
+from cake_runtime.model.cpu.lora import layout_of
 from cake_runtime.model.cpu.structures import (
     KINDS,
     CEmbedCall,
@@ -18,6 +19,7 @@ from cake_runtime.model.cpu.structures import (
     CMultiplyCall,
     CSlice,
 )
+from cake_runtime.model.decoder import Lora
 from cake_runtime.model.formats.matrix import Reordered, SideBySide
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.quantize import GROUP, int4_groups
@@ -122,7 +124,7 @@ class PackedMatrix(Matrix):
         return grouped.by_panel(rows, self._panel).flatten(1).view(torch.uint8)
 
 
-def linear_of(matrix: Matrix, experts: int = 1) -> CLinear:
+def linear_of(matrix: Matrix, experts: int = 1, lora: Lora | None = None) -> CLinear:
     """Describes a CPU matrix, or a stack of experts, for the grouped matmul in linear.h."""
     rows = [_slices(matrix, expert, experts) for expert in range(experts)]
     for row in rows:
@@ -131,6 +133,7 @@ def linear_of(matrix: Matrix, experts: int = 1) -> CLinear:
     passes = list(zip_longest(*rows, fillvalue=CSlice()))
     return CLinear(
         slices=[piece for one_pass in passes for piece in one_pass],
+        lora=layout_of(lora),
         passes=len(passes),
         experts=experts,
         inputs=rows[0][0].targets["matrix"].inputs,

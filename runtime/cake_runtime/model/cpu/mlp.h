@@ -55,11 +55,13 @@ static void run_grouped(const struct mlp *m, struct sorted_rows sorted, float *y
     float *wide = scratch_floats(WIDE, rows, m->up->outputs);
     multiply_grouped(m->up, sorted, wide);
     for_each_row(activate_row, &(struct activation_job){m, wide}, rows);
-    multiply_grouped(m->down, (struct sorted_rows){wide, m->up->outputs, sorted.first_rows}, y);
+    const struct sorted_rows gated = {wide, m->up->outputs, sorted.first_rows, NULL, sorted.adapters};
+    multiply_grouped(m->down, gated, y);
 }
 
-static void run_mlp(const struct mlp *m, const float *x, int rows, float *y) {
-    run_grouped(m, (struct sorted_rows){x, m->up->inputs, (int32_t[]){0, rows}}, y);
+static void run_mlp(const struct mlp *m, const int32_t *adapters, const float *x, int rows,
+                    float *y) {
+    run_grouped(m, (struct sorted_rows){x, m->up->inputs, (int32_t[]){0, rows}, NULL, adapters}, y);
 }
 
 struct route_job { const struct router *router; const float *logits; struct routing routing; };
@@ -89,7 +91,7 @@ static struct routing route(const struct router *router, const float *x, int row
     const struct routing routing = {scratch(TOPK_IDS, rows, top_k * sizeof(int32_t)),
                                     scratch_floats(TOPK_WEIGHTS, rows, top_k), top_k};
     float *logits = scratch_floats(WIDE, rows, router->linear->outputs);
-    multiply(router->linear, x, rows, logits);
+    multiply(router->linear, NULL, x, rows, logits);
     for_each_row(route_row, &(struct route_job){router, logits, routing}, rows);
     return routing;
 }

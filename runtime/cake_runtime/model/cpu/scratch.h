@@ -7,7 +7,7 @@
 
 enum buffer {
     ROTATIONS, NORMED, WIDE, ATTENDED, UPDATE, PREPARED, TOPK_IDS, TOPK_WEIGHTS, SORTED,
-    EXPERT_OUTPUTS, BUFFERS
+    EXPERT_OUTPUTS, SHRUNK, BUFFERS
 };
 
 static struct { void *data; size_t bytes; } buffers[BUFFERS];

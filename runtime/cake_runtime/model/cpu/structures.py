@@ -64,8 +64,16 @@ class CSlice(CStructure):
     _fields_ = _fields("matrix order", "first outputs column")
 
 
+class CUpdate(CStructure):
+    _fields_ = _fields("a b", "rank first outputs")
+
+
+class CLora(CStructure):
+    _fields_ = _fields("updates", "projections inputs outputs kind strips")
+
+
 class CLinear(CStructure):
-    _fields_ = _fields("slices", "passes experts inputs outputs")
+    _fields_ = _fields("slices lora", "passes experts inputs outputs")
 
 
 class CMlp(CStructure):
@@ -79,7 +87,7 @@ class CRouter(CStructure):
 class CAttention(CStructure):
     _fields_ = _fields(
         "keys values key_scales value_scales sinks",
-        "heads kv_heads key_dim value_dim window kind windowed chunked latent",
+        "heads kv_heads key_dim value_dim window kind windowed chunked latent causal",
         "scale soft_cap",
     )
 
@@ -90,7 +98,7 @@ class CNorm(CStructure):
 
 class CRope(CStructure):
     _fields_ = _fields(
-        "frequencies long_frequencies", "pairs interleaved period", "gain query_growth"
+        "frequencies long_frequencies axes", "pairs interleaved period", "gain query_growth"
     )
 
 
@@ -110,7 +118,7 @@ class CGroup(CStructure):
 class CSegment(CStructure):
     _fields_ = _fields(
         "embedding layers ropes norm head group",
-        "layer_count rope_count most_pairs hidden_size",
+        "first_layer layer_count rope_count most_pairs hidden_size",
         "embedding_scale logit_scale logit_cap",
     )
 
@@ -118,8 +126,9 @@ class CSegment(CStructure):
 class CForwardBatch(CStructure):
     _fields_ = _fields(
         "tokens positions slot_mapping sample_rows spans block_tables long_rope "
-        "window_slot_mapping window_spans hidden logits",
-        "rows samples spans_count",
+        "window_slot_mapping window_spans adapters rope_positions last_keys image_rows "
+        "image_features hidden logits",
+        "rows samples spans_count image_depth images",
     )
 
 
@@ -141,6 +150,11 @@ class CRunCall(CCall):
 class CMultiplyCall(CCall):
     function = "cake_multiply"
     _fields_ = _fields("linear x y", "rows")
+
+
+class CLoraCall(CCall):
+    function = "cake_lora"
+    _fields_ = _fields("lora adapters x y", "rows")
 
 
 class CEmbedCall(CCall):

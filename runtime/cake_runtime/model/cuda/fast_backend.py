@@ -13,15 +13,18 @@ from cake_runtime.batch import Chunk
 from cake_runtime.model.backend import Backend, Segment
 from cake_runtime.model.cuda import experts, graphs, tiles
 from cake_runtime.model.cuda.decoder import DecoderSegment
-from cake_runtime.model.cuda.fast_paths import FastPath, warn_without
-from cake_runtime.model.cuda.kernels import attention, recurrent
+from cake_runtime.model.cuda.fast_paths import LORA, FastPath, warn_without
+from cake_runtime.model.cuda.kernels import attention, lora, recurrent
 from cake_runtime.model.cuda.matrix import TRITON_MATRICES
+from cake_runtime.model.cuda.selftest import lora_probe
+from cake_runtime.model.cuda.selftest.failures import failure_of, kernel_failure
 from cake_runtime.model.decoder import DecoderLayer, Mlp
 from cake_runtime.model.decoder_loader import decoder_of, load_decoder_part
 from cake_runtime.model.errors import is_out_of_memory
 from cake_runtime.model.expert_offload import is_offloaded
 from cake_runtime.model.experts import StackedExperts
 from cake_runtime.model.forward_batch import ForwardBatch
+from cake_runtime.model.lora import Adapter, add_lora
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.meta_model import MetaModel, layer_name
 from cake_runtime.model.weights import MatrixSource, Weights
@@ -44,6 +47,7 @@ class FastBackend(Backend):
         super().__init__(meta_model, device, dtype, quantization)
         self.paths = set(paths)
         self._buckets, self._warm_rows = buckets, warm_rows
+        self._has_adapters = False
         if FastPath.ATTENTION in paths:
             self.attend = attention.attend
         if FastPath.EXPERTS in paths:
@@ -62,6 +66,24 @@ class FastBackend(Backend):
             return load_decoder_part(self, part, weights)
         return super().load_module(part, weights)
 
+    def with_adapters(
+        self, parts: Mapping[str, Any], adapters: Sequence[Adapter]
+    ) -> Mapping[str, Any]:
+        """The LoRA kernels have their self-test here, so that only their users wait for it."""
+        self._has_adapters = bool(adapters)
+        if adapters and self.add_lora is add_lora and LORA not in self.lost_paths:
+            if failure := failure_of(self._test_lora, self.device):
+                self.lost_paths[LORA] = failure
+                warn_without(LORA, failure)
+            else:
+                self.add_lora = lora.add_lora
+        return super().with_adapters(parts, adapters)
+
+    def _test_lora(self) -> str | None:
+        settings = self.meta_model.config.hidden_size, self.device, self.dtype
+        found, wanted = (lora_probe.outputs(add, *settings) for add in (lora.add_lora, add_lora))
+        return kernel_failure("an adapter", found, wanted, self.dtype)
+
     def reserve(self, *shape: int) -> Tensor:
         """Fills the KV cache with NaN: reused memory could hide that a kernel stored nothing."""
         return super().reserve(*shape).fill_(torch.nan)
@@ -78,7 +100,7 @@ class FastBackend(Backend):
         if FastPath.FUSED in self.paths:
             decoder = decoder_of(self.meta_model, parts, layers)
             kv_caches = [self.kv_cache(index, blocks, window_blocks) for index in layers.indices]
-            segment = DecoderSegment(decoder, kv_caches, self.dtype, self.group)
+            segment = DecoderSegment(decoder, kv_caches, self.dtype, self.group, self.add_lora)
         else:
             segment = super().segment(parts, layers, blocks, slots, window_blocks)
         mixtures = [mlp for i in layers.indices for mlp in _mixtures(parts[layer_name(i)])]
@@ -104,6 +126,7 @@ class FastBackend(Backend):
         width = self.meta_model.config.hidden_size
         for rows in reversed(self._warm_rows):
             chunk = Chunk([0] * rows, 0, [0] * blocks_for(rows), min(rows, MAX_BATCH_SAMPLES))
+            chunk.adapter = int(self._has_adapters)
             segment(ForwardBatch.of([chunk], self.device), self._zeros(rows, width))
         for mlp in mixtures if self._warm_rows else ():
             experts.warm_up(mlp, self._zeros(2, width))
@@ -113,8 +136,9 @@ class FastBackend(Backend):
         has_head = self.meta_model.has_head(layers)
         inputs = self._zeros(rows, config.hidden_size)
         outputs = self._zeros(rows, config.vocab_size if has_head else config.hidden_size)
+        mrope = "mrope_section" in (getattr(config, "rope_parameters", None) or ())
         return graphs.GraphedSegment(
-            segment, inputs, outputs, has_head, self._buckets, self._record
+            segment, inputs, outputs, has_head, self._buckets, self._record, mrope
         )
 
     @cached_property

@@ -9,6 +9,9 @@ from cake_runtime.model.meta_model import MetaModel
 
 log = logging.getLogger(__name__)
 
+LORA = "Triton LoRA"
+"""A fast path that depends on the assignment, and not on the model."""
+
 
 class FastPath(Enum):
     """Listed so that each path comes after the paths that it needs."""

@@ -20,7 +20,7 @@ from cake_runtime.model.forward_batch import ForwardBatch
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 """Batch sizes in tokens. A larger one gains little, and would outgrow the planned activations."""
 TABLE_ENTRIES = 1 << 18
-_ROW_ENTRIES = 15
+_ROW_ENTRIES = 19
 
 Work = Callable[[], object]
 Record = Callable[[Work], Work]
@@ -59,15 +59,17 @@ class GraphRecorder:
 class PaddedBatches:
     """One static buffer that holds a batch padded to any bucket.
 
-    A padding row has token 0 and KV cache slot -1, and belongs to no chunk. A padding span is all
-    -1, and so is its state slot.
+    A padding row has token 0, no adapter and KV cache slot -1, and belongs to no chunk. A padding
+    span is all -1, and so is its state slot.
     """
 
-    def __init__(self, most_rows: int, device: torch.device) -> None:
+    def __init__(self, most_rows: int, device: torch.device, mrope: bool = False) -> None:
+        """With `mrope`, every batch has `rope_positions`."""
+        self._axes = 3 * mrope
         self._buffer = torch.zeros(
             _ROW_ENTRIES * most_rows + TABLE_ENTRIES, dtype=torch.int32, device=device
         )
-        self._zeros = self._buffer.new_zeros(most_rows)
+        self._zeros = self._buffer.new_zeros(3 * most_rows)
         self._minus_ones = self._buffer.new_full((4 * most_rows,), -1)
 
     def blank(self, rows: int) -> ForwardBatch:
@@ -77,6 +79,7 @@ class PaddedBatches:
         sizes = dict.fromkeys(("state_slots", "tokens", "positions"), rows)
         sizes |= {"slot_mapping": rows, "sample_rows": rows, "spans": 4 * rows, "long_rope": rows}
         sizes |= {"window_slot_mapping": rows, "window_spans": 4 * rows}
+        sizes |= {"adapters": rows} | ({"rope_positions": self._axes * rows} if self._axes else {})
         sizes |= {"block_tables": TABLE_ENTRIES}
         views: list[Any] = [*self._buffer[: sum(sizes.values())].split([*sizes.values()])]
         return ForwardBatch((), **dict(zip(sizes, views, strict=True)))
@@ -85,6 +88,7 @@ class PaddedBatches:
         """Copies a batch in with one kernel, which runs after any replay that reads the buffer."""
         padding, windowed = rows - len(batch.tokens), batch.windowed
         state_slots = self._zeros[:0] if batch.state_slots is None else batch.state_slots
+        adapters = self._zeros[:0] if batch.adapters is None else batch.adapters
         pieces = (
             *(state_slots, self._minus_ones[: rows - len(state_slots)]),
             *(batch.tokens, self._zeros[:padding]),
@@ -95,9 +99,16 @@ class PaddedBatches:
             *(batch.long_rope_rows, self._zeros[:padding]),
             *(windowed.slot_mapping, self._minus_ones[:padding]),
             *(windowed.spans, self._minus_ones[: 4 * rows - len(batch.spans)]),
+            *(adapters, self._zeros[: rows - len(adapters)]),
+            *((_rope_positions(batch), self._zeros[: 3 * padding]) if self._axes else ()),
             batch.block_tables,
         )
-        torch.cat(pieces, out=self._buffer[: _ROW_ENTRIES * rows + len(batch.block_tables)])
+        torch.cat(pieces, out=self._buffer[: sum(map(len, pieces))])
+
+
+def _rope_positions(batch: ForwardBatch) -> Tensor:
+    given = batch.rope_positions
+    return batch.positions[:, None].expand(-1, 3).flatten() if given is None else given
 
 
 def bucket_for(batch: ForwardBatch, buckets: Sequence[int]) -> int | None:
@@ -105,7 +116,8 @@ def bucket_for(batch: ForwardBatch, buckets: Sequence[int]) -> int | None:
     index = bisect_left(buckets, len(batch.tokens))
     decodes = all(len(chunk.tokens) <= SHORT_CHUNK for chunk in batch.chunks)
     fits = index < len(buckets) and len(batch.block_tables) <= TABLE_ENTRIES
-    return buckets[index] if decodes and fits else None
+    is_text = batch.image_features is None and batch.last_keys is None
+    return buckets[index] if decodes and fits and is_text else None
 
 
 class GraphedSegment:
@@ -119,10 +131,11 @@ class GraphedSegment:
         gives_logits: bool,
         buckets: Sequence[int],
         record: Record,
+        mrope: bool = False,
     ) -> None:
         self._segment, self._inputs, self._outputs = segment, inputs, outputs
         self._gives_logits, self._buckets = gives_logits, buckets
-        self._batches = PaddedBatches(buckets[-1], inputs.device)
+        self._batches = PaddedBatches(buckets[-1], inputs.device, mrope)
         # Capture the largest bucket first, so that the smaller ones reuse its memory.
         self._replays = {
             rows: record(partial(_run, segment, self._batches.blank(rows), inputs, outputs))

@@ -26,10 +26,11 @@ def rotate_and_store(
     dtype: torch.dtype | None = None,
     value_norm: Norm | None = None,
     keys_as_values: bool = False,
+    rope_positions: Tensor | None = None,
 ) -> Tensor:
     """Returns the queries, in `dtype` or else in that of the KV cache.
 
-    A token whose KV cache slot is negative is not stored.
+    A token whose KV cache slot is negative is not stored. `ForwardBatch` explains `rope_positions`.
     """
     cache = LayerKVCache.of(kv_cache)
     kv_heads, dim = cache.spec.heads, cache.spec.key_dim
@@ -40,9 +41,11 @@ def rotate_and_store(
     across_heads = norm is not None and norm.width > dim
     tile = triton.next_power_of_2(heads) if across_heads else max(1, _TILE_ELEMENTS // padded_dim)
     query = cache.keys.new_empty((rows, heads, dim), dtype=dtype)
+    axes = rope.axes if rope else None
+    by_axis = (positions, 1) if axes is None or rope_positions is None else (rope_positions, 3)
     _rotate_and_store[rows, triton.cdiv(heads, tile) + 2 * triton.cdiv(kv_heads, tile)](
         *(parts, query, cache.keys, cache.values, cache.key_scales, cache.value_scales),
-        *(positions, slot_mapping, None if long is None else long_rope, long),
+        *(positions, slot_mapping, None if long is None else long_rope, long, axes, *by_axis),
         *(head_norm and head_norm.weight for head_norm in norms),
         *((norm.epsilon, norm.centered) if norm else (0.0, False)),
         *((rope.frequencies, rope.gain) if rope else (None, 1.0)),
@@ -56,7 +59,9 @@ def rotate_and_store(
     return query
 
 
-@triton.jit(do_not_specialize=["positions", "slot_mapping", "long_rope"])
+@triton.jit(
+    do_not_specialize=["positions", "slot_mapping", "long_rope", "rope_positions", "axis_count"]
+)
 def _rotate_and_store(
     parts,
     query,
@@ -68,6 +73,9 @@ def _rotate_and_store(
     slot_mapping,
     long_rope,
     long_frequencies,
+    axes,
+    rope_positions,
+    axis_count,
     query_weight,
     key_weight,
     epsilon,
@@ -118,8 +126,12 @@ def _rotate_and_store(
         own = frequencies
         if long_frequencies is not None:
             own = long_frequencies if tl.load(long_rope + row) != 0 else frequencies
-        position = tl.load(positions + row).to(tl.float32)
-        angles = position * tl.load(own + pairs, rotated, other=0.0)
+        if axes is None:
+            position = tl.load(positions + row)
+        else:
+            axis = tl.load(axes + pairs, rotated, other=0) % axis_count
+            position = tl.load(rope_positions + row * axis_count + axis)
+        angles = position.to(tl.float32) * tl.load(own + pairs, rotated, other=0.0)
         cos, sin = tl.cos(angles) * gain, tl.sin(angles) * tl.where(leads, -gain, gain)
     launch.wait(PDL)
 

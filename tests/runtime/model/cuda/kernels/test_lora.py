@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from cake_runtime.model.cuda.kernels import lora
 from cake_runtime.model.cuda.selftest import lora_probe

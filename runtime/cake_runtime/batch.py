@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Literal
 
 from cake_planner.batching import blocks_for
+from cake_planner.errors import CakeError
 from cake_runtime.bias import Bias
 
 NOT_FINITE = -1
@@ -144,6 +145,16 @@ class StepResult:
     """How long each stage took. It is empty if a worker is too old to say."""
     vectors: list[bytes] = field(default_factory=list)
     """From a pooling model, in place of tokens: float32 numbers for each chunk."""
+    at_fault: int | None = None
+    """The index of the chunk that `error` is about. The others did not run, and can run again."""
+
+
+class ChunkFailed(CakeError):
+    """A batch cannot run because of one chunk, which has this `index`."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message, "WorkerFailed")
+        self.index = index
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,7 +229,7 @@ class Chunk:
     """Whether the first token is a guess, which the request's previous chunk verifies."""
     adapter: int = 0
     """The number of the request's LoRA adapter, counted from 1. With 0, it has none."""
-    images: Sequence[ImageSpan] = ()
+    images: Sequence[ImageSpan] = field(default_factory=list)
     """Those that overlap the chunk, in order."""
     rope_shift: int = 0
     """The sum of `ImageSpan.rope_shift` over the images that end before the chunk."""

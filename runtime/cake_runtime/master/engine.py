@@ -4,7 +4,7 @@ tokens."""
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -74,7 +74,7 @@ class Engine(BaseEngine[Request]):
         if observer:
             self._observers[request] = observer
         self.scheduler.add(request)
-        self._fit_to_context([request])
+        self._fit_to_route([request])
         if not self._dispatcher:
             self._set_deadline()
         # Scheduling is deferred so that requests that arrive together share a batch.
@@ -117,7 +117,7 @@ class Engine(BaseEngine[Request]):
         )
         if limits and limits.context < sys.maxsize:
             self.context = limits.context
-        self._fit_to_context([request for request in self._wakeups if not request.finish])
+        self._fit_to_route([request for request in self._wakeups if not request.finish])
         self._fill_pipeline()
 
     def pause(self) -> None:
@@ -169,8 +169,11 @@ class Engine(BaseEngine[Request]):
             self.scheduler.end(request, "error", error)
         self._wake(unfinished)
 
-    def _fit_to_context(self, requests: Iterable[Request]) -> None:
-        """A route on fewer devices may have a shorter context than a request was accepted for."""
+    def _fit_to_route(self, requests: Collection[Request]) -> None:
+        """A route on fewer devices may lack the vision tower, or have a shorter context."""
+        if not self.scheduler.takes_images:
+            error = "the pipeline has changed, and has no vision tower now; see notes in /status"
+            self._fail((request for request in requests if request.images), error)
         for request in requests if (context := self.context) else ():
             request.limit = min(request.limit, context or request.limit)
             if len(request.tokens) >= request.limit == context:

@@ -36,10 +36,6 @@ MIN_PREFILL_TOKENS = 64
 _BATCHES_PER_DEVICE = 4
 """Small batches fill and drain a pipeline sooner, so large ones need this many in the backlog."""
 
-_NO_TOWER = (
-    "the pipeline has changed, and no longer holds the vision tower; see the notes in /status, or "
-    "leave out the images"
-)
 _ARRIVAL = attrgetter("arrival")
 
 
@@ -74,7 +70,7 @@ class Scheduler:
         self._lacks_room = False
         """Whether a group with no running choice could not be admitted to the last batch."""
         self._image_rows = 0
-        """The rows that decoding must leave free, for an image that the last batch could not hold."""
+        """The rows that decoding leaves free, for an image that the last batch could not hold."""
 
     @property
     def pool(self) -> BlockPool:
@@ -87,6 +83,10 @@ class Scheduler:
     @property
     def window(self) -> SlidingWindowManager | None:
         return self._kv.window
+
+    @property
+    def takes_images(self) -> bool:
+        return self._limits.images
 
     def reset(self, blocks: int = 0, depth: int = 0, limits: BatchLimits | None = None) -> None:
         """Starts over with an empty KV cache, on a route that runs `depth` batches at once.
@@ -121,13 +121,6 @@ class Scheduler:
             request.finish, request.error = finish, error
             (self.running if request.block_table else self.waiting).remove(request)
             self._kv.free(request)
-
-    def end_unseen(self, requests: Iterable[Request]) -> list[Request]:
-        """Fails those that have images, if the route has no vision tower. Returns them."""
-        failed = [] if self._limits.images else [r for r in requests if r.images]
-        for request in failed:
-            self.end(request, "error", _NO_TOWER)
-        return failed
 
     def next_batch(self) -> ScheduledBatch | None:
         ahead, busy = self._may_run_ahead(), self._busy
@@ -175,7 +168,7 @@ class Scheduler:
         """Applies the result of the oldest batch, and returns the requests that it changed."""
         batch = self.in_flight.popleft()
         if result.error is not None:
-            return self._fail(batch, result.error)
+            return self._fail(batch, result.error, result.at_fault)
         tokens, scores, row, changed = result.tokens, result.logprobs, 0, []
         accepted = 0
         if batch.scored:
@@ -211,10 +204,15 @@ class Scheduler:
         """How many batches in flight count against the pipeline's depth."""
         return sum(not batch.speculative for batch in self.in_flight)
 
-    def _fail(self, batch: ScheduledBatch, error: str) -> list[Request]:
-        failed = [request for _, request in batch.live()]
-        for request in failed:
-            self.end(request, "error", error)
+    def _fail(self, batch: ScheduledBatch, error: str, at_fault: int | None) -> list[Request]:
+        """If one chunk is at fault, the other requests are computed again."""
+        failed, is_known = [], at_fault in range(len(batch.chunks))
+        for index, request in list(batch.live()):
+            if is_known and index != at_fault:
+                self._preempt(request)
+            else:
+                self.end(request, "error", error)
+                failed.append(request)
         return failed
 
     def _record_prompt_scores(self, batch: ScheduledBatch, result: StepResult) -> list[Request]:
@@ -361,7 +359,7 @@ class Scheduler:
         return batch.rows > rows
 
     def _end_around_images(self, batch: ScheduledBatch, request: Request, end: int) -> int:
-        """A chunk takes the rest of a bidirectional image if the batch can hold it, or else none."""
+        """A chunk takes all of a bidirectional image if the batch can hold that, or else none."""
         end = end_within_budget(request.images, request.sent, end, batch.image_bytes)
         if not (image := cut_by(request.images, end)):
             return end

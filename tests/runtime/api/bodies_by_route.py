@@ -3,6 +3,11 @@
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 FUNCTION = {"name": "f", "description": "Does.", "parameters": SCHEMA}
 TEXT = {"type": "text", "text": "Hi"}
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAA"
+PNG += "DUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+"""The images are in tools' results, which a model without vision takes too."""
+URL = f"data:image/png;base64,{PNG}"
+SOURCE = {"type": "base64", "media_type": "image/png", "data": PNG}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
 TURNS = [
     {"role": "user", "content": "Hi"},
@@ -11,7 +16,11 @@ TURNS = [
 ]
 BODIES = {
     "/v1/chat/completions": {
-        "messages": [{"role": "system", "content": [TEXT], "prefix": False}, *TURNS],
+        "messages": [
+            {"role": "system", "content": [TEXT], "prefix": False},
+            *TURNS[:2],
+            TURNS[2] | {"content": [TEXT, {"type": "image_url", "image_url": {"url": URL}}]},
+        ],
         "functions": [FUNCTION],
         "function_call": {"name": "f"},
         "thinking": {"type": "enabled"},
@@ -40,7 +49,11 @@ BODIES = {
             {"type": "message", "role": "assistant", "content": "So"},
             {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f"},
             {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "x"},
-            {"type": "function_call_output", "call_id": "1", "output": [TEXT]},
+            {
+                "type": "function_call_output",
+                "call_id": "1",
+                "output": [TEXT, {"type": "input_image", "image_url": URL}],
+            },
             {"type": "additional_tools", "tools": [{"type": "custom", "name": "c"}]},
         ],
         "tools": [{"type": "namespace", "name": "n", "tools": [FUNCTION | {"type": "function"}]}],
@@ -64,7 +77,13 @@ BODIES = {
             },
             {
                 "role": "user",
-                "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}],
+                "content": [
+                    {
+                        "type": "tool_result",
+                        "tool_use_id": "1",
+                        "content": [TEXT, {"type": "image", "source": SOURCE}],
+                    }
+                ],
             },
             {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, TEXT]},
         ],
@@ -75,7 +94,7 @@ BODIES = {
         "max_tokens": 8,
     },
     "/api/chat": {
-        "messages": TURNS,
+        "messages": [*TURNS[:2], TURNS[2] | {"images": [PNG]}],
         "tools": [{"type": "function", "function": FUNCTION}],
         "think": "low",
         "options": {"num_predict": 8, "repeat_last_n": -1},
@@ -86,6 +105,7 @@ BODIES = {
         "suffix": "",
         "raw": False,
         "context": [],
+        "images": [],
         "format": SCHEMA,
         "logprobs": True,
         "options": {"num_predict": 8},

@@ -7,7 +7,7 @@ import pytest
 
 from cake_planner.model.memory import workload
 from cake_runtime.api import sse
-from cake_runtime.api.generation import service
+from cake_runtime.api.generation import model_service
 from cake_runtime.link import connection
 from tests.runtime.fakes import SHAPE, FakeRunner, FakeTokenizer, expected_text
 from tests.runtime.rig import until
@@ -49,7 +49,7 @@ async def test_a_new_request_waits_for_a_pause_to_end_but_not_for_ever(rig, monk
     patient = asyncio.create_task(rig.text("hello", 9))
     await until(lambda: rig.engine._arriving or patient.done())
     await asyncio.sleep(0.1)
-    monkeypatch.setattr(service, "PAUSE_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(model_service, "PAUSE_WAIT_SECONDS", 0.1)
     with pytest.raises(openai.InternalServerError, match="not ready") as refusal:
         await rig.text("hello", 9)
     assert refusal.value.status_code == 503

@@ -4,7 +4,8 @@ from aiohttp import web
 
 from cake_runtime.api.anthropic.request import translate
 from cake_runtime.api.generation.leniency import Json
-from cake_runtime.api.generation.service import FromPrompt, GenerationService
+from cake_runtime.api.generation.model_service import FromPrompt
+from cake_runtime.api.generation.service import GenerationService
 
 
 def routes(service: GenerationService) -> list[web.RouteDef]:

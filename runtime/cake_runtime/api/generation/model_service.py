@@ -6,7 +6,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,7 +15,13 @@ from aiohttp.typedefs import Handler
 from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import Task
 from cake_runtime.activity import Activity
-from cake_runtime.api.bodies import SMALL_BODY_BYTES, BodyReader, parse_object
+from cake_runtime.api.bodies import (
+    MAX_IMAGE_BODY_BYTES,
+    SMALL_BODY_BYTES,
+    BodyReader,
+    check_text_size,
+    parse_object,
+)
 from cake_runtime.api.generation.adapter import Translation
 from cake_runtime.api.generation.ignored import IgnoredParameters
 from cake_runtime.api.generation.leniency import Json
@@ -30,7 +37,15 @@ PAUSE_WAIT_SECONDS = 30.0
 _POLL_SECONDS = 0.05
 _T = TypeVar("_T")
 
-Answer = Callable[[Json, list[str]], Json]
+
+class FromPrompt(NamedTuple):
+    """An answer that follows from the tokens of a request's prompt."""
+
+    translation: Translation
+    answer: Callable[[list[int]], Json]
+
+
+Answer = Callable[[Json, list[str]], Json | FromPrompt]
 """Answers a body without the model, on a thread. It adds the names that it ignores to the list."""
 
 
@@ -43,7 +58,8 @@ class ModelService:
         self.model, self.task, self._first_context = status.model, status.task, status.context
         self.started = int(time.time())
         self.activity = Activity()
-        self._bodies = BodyReader()
+        has_vision = pipeline.serving_config.shape.vision
+        self._bodies = BodyReader(MAX_IMAGE_BODY_BYTES if has_vision else 0)
         self._ignored = IgnoredParameters(strict)
         # Small bodies have their own thread, so that they do not wait behind large ones.
         self._small_bodies = ThreadPoolExecutor(1, "tokenizer-small")
@@ -71,6 +87,11 @@ class ModelService:
             with self.activity.request():
                 async with self._admitted(http) as body:
                     result = await self._off_loop(body, lambda given: answer(given, ignored))
+                    if isinstance(result, FromPrompt):
+                        tokens = await self._prompt_tokens(body, result.translation, ignored)
+                        result = await self._on_thread(body, partial(result.answer, tokens))
+                    else:
+                        check_text_size(len(body))
             return await send_json(http, result, self._ignored.report(ignored))
 
         return handler
@@ -83,7 +104,9 @@ class ModelService:
 
         return handler
 
-    def prompt_tokens(self, translation: Translation, ignored: list[str]) -> list[int]:
+    async def _prompt_tokens(
+        self, body: bytearray, translation: Translation, ignored: list[str]
+    ) -> list[int]:
         """Only a model that generates has a prompt for a chat."""
         raise wrong_task(self.model, self.task, "generate")
 
@@ -111,6 +134,8 @@ class ModelService:
         return CakeError(f"the model is not ready: {self.pipeline.status().message}", "NotReady")
 
     async def _off_loop(self, body: bytearray, work: Callable[[Json], _T]) -> _T:
+        return await self._on_thread(body, lambda: work(parse_object(body)))
+
+    async def _on_thread(self, body: bytearray, work: Callable[[], _T]) -> _T:
         thread = self._small_bodies if len(body) <= SMALL_BODY_BYTES else self._large_bodies
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(thread, lambda: work(parse_object(body)))
+        return await asyncio.get_running_loop().run_in_executor(thread, work)

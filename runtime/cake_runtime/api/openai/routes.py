@@ -3,11 +3,11 @@
 from aiohttp import web
 
 from cake_runtime.api.generation.leniency import Json
-from cake_runtime.api.generation.service import GenerationService
+from cake_runtime.api.generation.model_service import ModelService
 from cake_runtime.api.openai.models import model_card, model_list
 
 
-def routes(service: GenerationService) -> list[web.RouteDef]:
+def routes(service: ModelService) -> list[web.RouteDef]:
     def cards(http: web.Request) -> dict[str, Json]:
         status = service.pipeline.status()
         parents = {service.model: None} | dict.fromkeys(status.adapters, service.model)

@@ -8,8 +8,9 @@ from aiohttp import web
 
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json, Leniency
+from cake_runtime.api.generation.model_service import FromPrompt, ModelService
 from cake_runtime.api.generation.sampling import check_tokens
-from cake_runtime.api.generation.service import MAX_COUNTED_TOKENS, FromPrompt, GenerationService
+from cake_runtime.api.generation.service import MAX_COUNTED_TOKENS
 from cake_runtime.api.openai.request import translate_chat
 from cake_runtime.api.text.tokenizer import Tokenizer
 
@@ -33,14 +34,14 @@ class _Tokens(msgspec.Struct):
     tokens: list[Annotated[int, msgspec.Meta(ge=0)]]
 
 
-def routes(service: GenerationService) -> list[web.RouteDef]:
+def routes(service: ModelService) -> list[web.RouteDef]:
     return [
         web.post("/tokenize", service.answering(partial(_tokenize, service))),
         web.post("/detokenize", service.answering(partial(_detokenize, service))),
     ]
 
 
-def _tokenize(service: GenerationService, given: Json, ignored: list[str]) -> Json | FromPrompt:
+def _tokenize(service: ModelService, given: Json, ignored: list[str]) -> Json | FromPrompt:
     if "messages" in given:
         own = {name: given.pop(name, None) for name in ("return_token_strs", "with_pieces")}
         options = _LENIENCY.read(own | {"prompt": ""}, _Text, ignored)
@@ -55,7 +56,7 @@ def _tokenize(service: GenerationService, given: Json, ignored: list[str]) -> Js
     return _listing(service, options, tokens)
 
 
-def _listing(service: GenerationService, options: _Text, tokens: list[int]) -> Json:
+def _listing(service: ModelService, options: _Text, tokens: list[int]) -> Json:
     spelt = options.with_pieces or options.return_token_strs
     pieces = _pieces(service.tokenizer, tokens) if spelt else {}
     entries = {token: {"id": token, "piece": piece} for token, piece in pieces.items()}
@@ -75,7 +76,7 @@ def _pieces(tokenizer: Tokenizer, tokens: list[int]) -> dict[int, str]:
     return {token: decode([*lead, token])[start:] for token in set(tokens)}
 
 
-def _detokenize(service: GenerationService, given: Json, ignored: list[str]) -> Json:
+def _detokenize(service: ModelService, given: Json, ignored: list[str]) -> Json:
     tokenizer, tokens = service.tokenizer, _LENIENCY.read(given, _Tokens, ignored).tokens
     check_tokens(tokens, tokenizer, "tokens")
     text = tokenizer.decode(tokens, skip_special_tokens=False)

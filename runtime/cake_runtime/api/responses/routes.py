@@ -6,7 +6,8 @@ from aiohttp import web
 
 from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.generation.leniency import Json
-from cake_runtime.api.generation.service import FromPrompt, GenerationService
+from cake_runtime.api.generation.model_service import FromPrompt
+from cake_runtime.api.generation.service import GenerationService
 from cake_runtime.api.responses.request import translate
 from cake_runtime.api.responses.store import ResponseStore
 

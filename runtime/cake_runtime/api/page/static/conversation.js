@@ -1,6 +1,7 @@
 // A conversation, and how it is kept. Each has a record of its own, so that tabs do not write over
 // each other's. Its draft has another, so that typing in one tab does not conflict with a reply in another.
 
+import { areImages } from "./images.js";
 import { Record, attempt, decode, encode, hasTypes, namesAfter } from "./storage.js";
 
 const SETTINGS = { system: "string", temperature: "string" };
@@ -15,6 +16,8 @@ let lastSettings = decode(settingsRecord.read(), SETTINGS) ?? { system: "", temp
 export class Conversation {
   turns = [];
   draft = "";
+  /** Those attached to the draft. The list is replaced, and never changed. */
+  images = [];
   settings = lastSettings;
   /** The name of a gateway's model. A conversation with a master has none. */
   model;
@@ -32,7 +35,9 @@ export class Conversation {
     if (unsaved.has(id)) return unsaved.get(id).conversation;
     const conversation = new Conversation(id);
     conversation.refresh();
-    conversation.draft = decode(conversation.#draftRecord.read(), { text: "string" })?.text ?? "";
+    const draft = decode(conversation.#draftRecord.read(), { text: "string" });
+    conversation.draft = draft?.text ?? "";
+    if (areImages(draft?.images)) conversation.images = draft.images;
     return conversation;
   }
 
@@ -48,21 +53,23 @@ export class Conversation {
   }
 
   get isEmpty() {
-    return !this.turns.length && !this.draft.trim();
+    return !this.turns.length && !this.draft.trim() && !this.images.length;
   }
 
   get title() {
-    return (this.turns[0]?.question ?? this.draft).trim().slice(0, TITLE_LENGTH);
+    const { question, images } = this.turns[0] ?? { question: this.draft, images: this.images };
+    return question.trim().slice(0, TITLE_LENGTH) || (images?.length ? "An image" : "");
   }
 
   /** The request for the reply to the last turn. */
   request() {
     const { system, temperature } = this.settings;
     const messages = system.trim() ? [{ role: "system", content: system }] : [];
-    for (const { question, answer } of this.turns) {
+    for (const { question, images, answer } of this.turns) {
       // Chat templates want alternating turns, so a question with no answer joins the next.
-      if (messages.at(-1)?.role === "user") messages.at(-1).content += `\n\n${question}`;
-      else messages.push({ role: "user", content: question });
+      const content = images ? [...images.map(imagePart), ...partsOf(question)] : question;
+      if (messages.at(-1)?.role === "user") messages.at(-1).content = joined(messages.at(-1).content, content);
+      else messages.push({ role: "user", content });
       if (answer) messages.push({ role: "assistant", content: answer });
     }
     return { messages, ...(temperature && { temperature: Number(temperature) }) };
@@ -79,7 +86,7 @@ export class Conversation {
     if (!this.#record.isChanged || unsaved.has(this.id)) return;
     const text = this.#record.peek();
     const { turns, settings, updated, model } = decode(text, { updated: "number" }) ?? {};
-    this.readable = hasTypes(settings, SETTINGS) && Array.isArray(turns) && turns.every((turn) => hasTypes(turn, TURN));
+    this.readable = hasTypes(settings, SETTINGS) && Array.isArray(turns) && turns.every(isTurn);
     if (!this.readable) return;
     Object.assign(this, { turns, settings, updated, model: model && typeof model === "string" ? model : undefined });
     this.#record.seen = text;
@@ -96,10 +103,10 @@ export class Conversation {
   }
 
   #write() {
-    const { updated, settings, turns, model, draft } = this;
+    const { updated, settings, turns, model, draft, images } = this;
     const wanted = [
       [this.#record, this.isEmpty ? null : encode({ updated, settings, turns, model })],
-      [this.#draftRecord, draft.trim() ? encode({ text: draft }) : null],
+      [this.#draftRecord, draft.trim() || images.length ? encode({ text: draft, ...(images.length && { images }) }) : null],
     ];
     // Without a change, this must not bring back what another tab has deleted, nor remove what it has begun.
     if (wanted.every(([record, text]) => text === record.seen)) return;
@@ -125,6 +132,11 @@ export class Conversation {
     for (const { conversation } of [...unsaved.values()]) conversation.save();
   }
 }
+
+const isTurn = (turn) => hasTypes(turn, TURN) && areImages(turn.images ?? []);
+const imagePart = (url) => ({ type: "image_url", image_url: { url } });
+const partsOf = (content) => (Array.isArray(content) ? content : content ? [{ type: "text", text: content }] : []);
+const joined = (...contents) => (contents.some(Array.isArray) ? contents.flatMap(partsOf) : contents.join("\n\n"));
 
 // crypto.randomUUID is missing over plain HTTP.
 const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);

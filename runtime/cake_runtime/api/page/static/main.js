@@ -4,9 +4,10 @@ import { complete } from "./api.js";
 import { Conversation } from "./conversation.js";
 import { showChats } from "./conversation_list.js";
 import { byId, preventingDefault } from "./dom.js";
+import { drawImages, onFiles, readImage } from "./images.js";
 import { askForKeyIfRefused, keyFor } from "./lock.js";
 import { drawChoice, modelFor, nameToRequest, onChoice, statusFor } from "./models.js";
-import { clearFailure, showFailure, showStorageError } from "./notices.js";
+import { clearFailure, showFailure, showStorageError, showTask, showUnreadable } from "./notices.js";
 import { paced } from "./pace.js";
 import { drawOffline, drawPipeline } from "./pipeline.js";
 import { Reply } from "./reply.js";
@@ -24,17 +25,19 @@ const saveSoon = paced(save, SAVE_MS);
 let conversation;
 let inFlight = null; // The reply that is streaming, and its AbortController.
 let isWaking = false;
+let reading = null; // The promise of the files that are being attached.
 
 async function send() {
+  while (reading) await reading;
   // The first line's indentation is kept, since it may be code.
   const question = box.value.replace(/^\s*\n/, "").trimEnd();
   box.focus();
-  if (!question || inFlight) return;
-  const [reply, controller] = [new Reply(question), new AbortController()];
+  if (!(question || conversation.images.length) || inFlight) return;
+  const [reply, controller] = [new Reply(question, conversation.images), new AbortController()];
   inFlight = { reply, controller };
   conversation.turns.push(reply.turn);
   conversation.updated = Date.now();
-  setDraft("");
+  setDraft("", []);
   clearFailure();
   draw();
   follow();
@@ -65,17 +68,42 @@ function end(earlyEnding) {
   inFlight = null;
   controller.abort();
   if (earlyEnding) reply.turn.ending = earlyEnding;
-  if (earlyEnding && reply.isEmpty) setDraft([conversation.turns.pop().question, box.value].filter(Boolean).join("\n\n"));
+  if (earlyEnding && reply.isEmpty) {
+    const { question, images = [] } = conversation.turns.pop();
+    setDraft([question, box.value].filter(Boolean).join("\n\n"), [...images, ...conversation.images]);
+  }
   save();
   draw();
 }
 
 const stop = () => end("stopped");
 
-function setDraft(text) {
+function setDraft(text, images) {
   box.value = conversation.draft = text;
+  conversation.images = images;
   save();
 }
+
+function attach(files) {
+  clearFailure();
+  const done = Promise.resolve(reading).then(async () => {
+    for (const file of files) {
+      const image = await readImage(file).catch(() => showUnreadable(file));
+      if (image) setImages([...conversation.images, image]);
+    }
+    if (reading === done) reading = null;
+  });
+  reading = done;
+}
+
+function setImages(images) {
+  conversation.images = images;
+  save();
+  draw();
+  box.focus();
+}
+
+const removeImage = (index) => setImages(conversation.images.toSpliced(index, 1));
 
 function save() {
   const { id } = conversation;
@@ -89,6 +117,7 @@ function draw() {
   drawTurns(conversation.turns, inFlight?.reply.turn, isWaking);
   drawChoice(conversation.model);
   drawSettings(conversation.settings);
+  drawImages(byId("attached"), conversation.images, removeImage);
   if (!inFlight && document.activeElement === byId("stop")) box.focus(); // That button is about to be hidden.
   byId("stop").hidden = !inFlight;
   byId("send").ariaDisabled = String(Boolean(inFlight));
@@ -122,11 +151,11 @@ function newChat() {
 
 function sendInNewChat() {
   const question = box.value;
-  const { model } = conversation;
-  setDraft("");
+  const { model, images } = conversation;
+  setDraft("", []);
   newChat();
   conversation.model = model;
-  setDraft(question);
+  setDraft(question, images);
   send();
 }
 
@@ -166,6 +195,8 @@ function drawStatus(status) {
   const chosen = modelFor(conversation.model);
   if (chosen && chosen !== status.model) return; // The user has chosen another meanwhile.
   drawPipeline(status);
+  showTask(status);
+  byId("attach").hidden = !status.images;
   drawChoice(conversation.model);
   const wasWaking = isWaking;
   isWaking = status.state === "waking";
@@ -191,6 +222,7 @@ byId("show-chats").onclick = () => {
 };
 byId("show-settings").onclick = () => editSettings(conversation.settings, configure);
 onChoice(choose);
+onFiles(attach);
 box.oninput = () => {
   conversation.draft = box.value;
   saveSoon();

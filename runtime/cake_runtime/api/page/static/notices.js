@@ -10,6 +10,22 @@ export function showFailure(error, conversation) {
   byId("failure").hidden = false;
 }
 
+export function showUnreadable(file) {
+  setText(byId("error"), `The browser cannot read ${file.name} as an image. Attach a JPEG, PNG, WebP or GIF file.`);
+  byId("resend").hidden = true;
+  byId("failure").hidden = false;
+}
+
+/** A model that writes no text has this notice in place of the input box. */
+export function showTask({ model, task }) {
+  const notices = {
+    embed: `${model} makes embeddings, and writes no text. Use it with /v1/embeddings or /api/embed.`,
+    rerank: `${model} reranks documents, and writes no text. Use it with /v1/rerank.`,
+  };
+  setText(byId("task"), notices[task]);
+  byId("composer").hidden = task in notices;
+}
+
 export function clearFailure() {
   setText(byId("error"), "");
   byId("failure").hidden = true;
@@ -38,7 +54,10 @@ function adviceFor({ code, status }) {
 }
 
 /** Blames the longest part of the prompt, since shortening any other would not help much. */
-function overflowAdvice({ draft, settings: { system }, turns }) {
+function overflowAdvice({ draft, images, settings: { system }, turns }) {
+  if (images.length || turns.some((turn) => turn.images)) {
+    return `This chat and its images are too large for the model's context. ${turns.length ? "Start a new chat" : "Remove an image, or shorten the message"}.`;
+  }
   const history = turns.reduce((sum, { question, answer }) => sum + question.length + answer.length, 0);
   if (draft.length >= Math.max(history, system.length)) {
     return `This message is too long for the model's context. Shorten it${history ? ", or try a new chat" : ""}.`;

@@ -5,9 +5,10 @@ export class Reply {
   #sentAt = performance.now();
   #first; // The arrival time and token count of the first chunk.
 
-  constructor(question) {
+  constructor(question, images) {
     // A reload leaves the turn as it was last stored, so it is "unfinished" until it ends.
     this.turn = { question, reasoning: "", answer: "", speed: "", ending: "unfinished" };
+    if (images.length) this.turn.images = images;
   }
 
   get isEmpty() {

@@ -1,6 +1,7 @@
 // Shows a conversation's turns: each question, and its reply's reasoning, answer and speed.
 
 import { byId, element, setText } from "./dom.js";
+import { drawImages } from "./images.js";
 import { MarkdownView } from "./markdown.js";
 
 const views = [];
@@ -16,15 +17,17 @@ export function drawTurns(turns, streaming, isWaking) {
 
 class TurnView {
   #wasThinking = false;
+  #images = element("ul", { className: "images", ariaLabel: "Your images" });
   #question = element("article", { className: "question", ariaLabel: "You" });
   #reasoning = new MarkdownView("thoughts");
   #panel = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.#reasoning.node);
   #answer = new MarkdownView("answer");
   #footer = element("p", { className: "note speed" });
   #reply = element("article", { className: "reply", ariaLabel: "Reply" }, this.#panel, this.#answer.node, this.#footer);
-  node = element("div", {}, this.#question, this.#reply);
+  node = element("div", {}, this.#images, this.#question, this.#reply);
 
-  draw({ question, reasoning, answer, speed, ending }, isStreaming, isWaking) {
+  draw({ question, images, reasoning, answer, speed, ending }, isStreaming, isWaking) {
+    drawImages(this.#images, images);
     setText(this.#question, question);
     this.#reasoning.draw(reasoning);
     this.#answer.draw(answer);

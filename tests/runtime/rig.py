@@ -113,6 +113,7 @@ class Rig(AsyncExitStack):
         name="tested",
         address="127.0.0.1:0",
         draft_bytes=0,
+        adapters=(),
         **engine,
     ):
         serving_config = ServingConfig(
@@ -122,6 +123,7 @@ class Rig(AsyncExitStack):
             eager=eager,
             run=run,
             draft_bytes=draft_bytes,
+            adapters=adapters,
         )
         self.engine = Engine(
             Scheduler(state_slots=serving_config.workload.concurrency * shape.recurrent), **engine

@@ -335,6 +335,8 @@ class BatchFailed(_Message, tag="BatchFailed", frozen=True):
     epoch: Epoch
     batch: int
     message: str
+    at_fault: _Size | None = None
+    """The index of the one chunk that the failure is about."""
 
 
 class WorkerFailure(_Message, tag="Failed", frozen=True):

@@ -298,8 +298,9 @@ class Route:
                     tokens, scores or {}, None, prompt_scores or {}, seconds, message.vectors
                 )
                 self._engine.handle_result(batch, result, stamp)
-            case BatchFailed(self._epoch, batch, error):
-                self._engine.handle_result(batch, StepResult(error=f"{status.name}: {error}"))
+            case BatchFailed(self._epoch, batch, error, at_fault):
+                result = StepResult(error=f"{status.name}: {error}", at_fault=at_fault)
+                self._engine.handle_result(batch, result)
             case Forward(self._epoch, _, layer) if layer in self._entries:
                 # Relayed, because the sender cannot reach the next worker.
                 self._entries[layer].send(message)

@@ -13,12 +13,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from cake_planner.errors import CakeError
-from cake_runtime.batch import StepResult
+from cake_runtime.batch import ChunkFailed, StepResult
 from cake_runtime.link.connection import PEER_PATH, Link, LinkLost, dial
 from cake_runtime.link.messages import (
     MAX_CANCELLED,
@@ -55,6 +55,17 @@ _TO_MASTER = ""
 
 class _Withdrawn(Exception):
     pass
+
+
+class _Failure(NamedTuple):
+    """Stands for a batch's exception, whose traceback would keep its tensors alive."""
+
+    failure: WorkerFailure
+    at_fault: int | None
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        return cls(failure_of(error), error.index if isinstance(error, ChunkFailed) else None)
 
 
 class StageExecutor:
@@ -200,7 +211,7 @@ class StageExecutor:
         except Exception as error:
             if self._previous_step:
                 self._previous_step.fail(batch)
-            output = failure_of(error)
+            output = _Failure.of(error)
         finally:
             self._timer.stop()
             self.active_at = time.monotonic()
@@ -236,17 +247,18 @@ class StageExecutor:
         self, batch: Forward, output: Any, span: StageSpan | None, began: float
     ) -> None:
         """Sends tokens or a failure to the master, and hidden states to the next stage."""
-        if not isinstance(output, StepResult | WorkerFailure):
+        if not isinstance(output, StepResult | _Failure):
             try:
                 output = self._runner.download(output)
             except Exception as error:
-                output = failure_of(error)
-        if isinstance(output, WorkerFailure):
-            log.error("A batch failed: %s", output.message)
-            self._post(_TO_MASTER, BatchFailed(batch.epoch, batch.batch, output.message))
+                output = _Failure.of(error)
+        if isinstance(output, _Failure):
+            failure, at_fault = output
+            log.error("A batch failed: %s", failure.message)
+            self._post(_TO_MASTER, BatchFailed(batch.epoch, batch.batch, failure.message, at_fault))
             self._pass_delta_on(batch)
             if span:
-                span.report_failure(output)
+                span.report_failure(failure)
             return
         hop, stamp = self._hops[batch.layer], span.end() if span else None
         # On a GPU, a batch is launched while the one before it still runs.

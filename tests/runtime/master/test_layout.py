@@ -6,7 +6,7 @@ import pytest
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
-from cake_planner.model.adapters import AdapterInfo
+from cake_runtime.weights.adapters import ServedAdapter
 from cake_planner.model.shape import LayerShape, PoolingShape
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.messages import DeviceReport, WorkerReport
@@ -184,7 +184,7 @@ def test_an_older_worker_is_refused_for_pooling_and_for_adapters():
 
 def test_a_shortage_of_memory_names_the_adapters():
     devices = {"a": card("a", need(HALVES[0], NEEDED)), "b": card("b")}
-    adapters = AdapterInfo("sql", ""), AdapterInfo("tone", "")
+    adapters = ServedAdapter("sql", ""), ServedAdapter("tone", "")
     config = ServingConfig(SHAPE, replace(LOAD, adapter_weights=10**7), adapters=adapters)
     with pytest.raises(CakeError, match=r"the adapters \(sql, tone\) take 0.22 GiB"):
         lay_out(config, ALONE, devices)

@@ -3,10 +3,10 @@
 import asyncio
 import json
 import shutil
-from pathlib import Path
 
 import openai
 import pytest
+import tokenizers
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -29,7 +29,11 @@ SPLIT = {"a": "0", "b": "1"}
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return toys.save_llama(tmp_path_factory.mktemp("base"), initializer_range=0.1)
+    folder = toys.save_llama(tmp_path_factory.mktemp("base"), initializer_range=0.1)
+    words = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    words.decoder = tokenizers.decoders.ByteLevel()  # Log-probabilities need each token's bytes.
+    words.save(f"{folder}/tokenizer.json")
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +66,7 @@ def references(base, adapters):
 
 @pytest.fixture
 def serve(rig, base, adapters):
-    async def start(*names, folders=adapters, ready=True):
+    async def start(*names, folders=adapters):
         for name in SPLIT.keys() - rig.runners.keys():
             await rig.start_worker(name, OwnDevice(base, None, "cpu"))
         checkpoint, flags = read_model(base), [f"{name}={folders[name]}" for name in names]
@@ -75,7 +79,7 @@ def serve(rig, base, adapters):
             weight_server=WeightServer(base, checkpoint),
             adapters=config.adapters,
         )
-        await until(lambda: rig.pipeline.ready or not ready)
+        await until(lambda: rig.pipeline.ready)
 
     return start
 
@@ -130,8 +134,13 @@ async def test_the_prefix_cache_keeps_adapters_apart(rig, serve, references):
             assert reply.usage.prompt_tokens_details.cached_tokens == cached
 
 
-async def test_a_stream_keeps_its_adapter_through_a_failover(rig, serve, base, references):
-    await serve("dpo", "uneven")
+async def test_a_stream_keeps_its_adapter_through_a_failover_though_its_files_have_changed(
+    rig, serve, adapters, references, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CAKE_CACHE", str(tmp_path))
+    copy = shutil.copytree(adapters["uneven"], tmp_path / "copy")
+    await serve("dpo", "uneven", folders=adapters | {"uneven": copy})
+    shutil.copytree(adapters["last"], copy, dirs_exist_ok=True)
     scores = []
     async for chunk in await ask(rig.client, "uneven", 200, stream=True):
         if (own := chunk.choices[0].logprobs) and own.content:
@@ -139,7 +148,7 @@ async def test_a_stream_keeps_its_adapter_through_a_failover(rig, serve, base, r
                 await rig.stop_worker("b")
                 await rig.start_worker("b", OwnDevice(None, None, "cpu"))
             scores += own.content
-    assert (len(scores), rig.pipeline.status().replayed_tokens > 0) == (200, True)
+    assert (len(scores), rig.pipeline.failovers) == (200, 1)
     assert largest_error(scores, references["uneven"]) < 1e-3
 
 
@@ -166,14 +175,6 @@ async def test_a_new_master_adds_an_adapter_and_nothing_else_is_loaded(
     }
     for name in "dpo", "last", "tested":
         check(await ask(rig.client, name), references)
-
-
-async def test_an_adapter_that_is_rewritten_is_not_served_in_part(rig, serve, adapters, tmp_path):
-    copy = shutil.copytree(adapters["dpo"], tmp_path / "copy")
-    await serve("dpo", folders={"dpo": copy}, ready=False)
-    shutil.copy(Path(adapters["uneven"], "adapter_model.safetensors"), copy)
-    await until(lambda: rig.pipeline.status().state == "failed")
-    assert "adapter_model.safetensors has changed" in rig.pipeline.status().message
 
 
 def test_a_manifest_serves_an_adapter_beside_the_weights_on_two_processes(

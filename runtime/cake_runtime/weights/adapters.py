@@ -6,6 +6,8 @@ are served as a file whose name is their digest, so a worker asks only for what 
 
 import hashlib
 import os
+import tempfile
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +15,7 @@ from pathlib import Path
 import msgspec
 import numpy
 
+from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model.adapter_reader import PeftAdapter, Update, naming
 from cake_planner.model.adapters import AdapterInfo
@@ -27,23 +30,30 @@ _EXPONENTS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2
 """The bits that are all set in NaN and in infinity."""
 
 
+class _PrivateCopy:
+    """A file without a name. Training often rewrites an adapter's folder while it is served, and a
+    worker that restarts must still get what the others have."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as this object.
+        weakref.finalize(self, self.file.close)
+
+
 @dataclass(frozen=True)
 class StoredLayer:
     """An `Origin` of one layer's bytes."""
 
     described: AdapterLayer
-    files: TensorFiles
-    tensors: Sequence[TensorInfo]
+    copy: _PrivateCopy
+    offset: int
 
     def seeks(self, file: str) -> bool:
         return True
 
     def stream(self, byte_range: ByteRange) -> Generator[bytes]:
-        offset = 0
-        for piece in (piece for t in self.tensors for piece in _pieces(self.files, t)):
-            yield piece[max(byte_range.start - offset, 0) : byte_range.end - offset]
-            if (offset := offset + len(piece)) >= byte_range.end:
-                return
+        for start in range(byte_range.start, byte_range.end, PIECE_BYTES):
+            size = min(byte_range.end - start, PIECE_BYTES)
+            yield os.pread(self.copy.file.fileno(), size, self.offset + start)
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class ServedAdapter(AdapterInfo):
 
     @classmethod
     def of(cls, adapter: PeftAdapter, takes_images: bool) -> "ServedAdapter":
-        """Downloads it if need be, and reads it once."""
+        """Downloads it if need be, and checks its numbers."""
         files, by_layer = TensorFiles(adapter.place, adapter.checkpoint), dict[int, list[Update]]()
         for update in adapter.updates:
             by_layer.setdefault(update.layer, []).append(update)
@@ -60,12 +70,21 @@ class ServedAdapter(AdapterInfo):
         with naming(adapter.name):
             matrices = [tensor for update in adapter.updates for tensor in (update.a, update.b)]
             files.fetch([*matrices, *tower], lambda *_: None)
-            if any(piece.strip(b"\0") for b in tower for piece in _pieces(files, b)):
+            if not all(_is_zero(files, b) for b in tower):
                 raise unsupported(
                     "it changes the vision tower, which is not implemented",
                     f"add --no-images to serve it for text, or {MERGE}",
                 )
-            layers = {index: _stored_layer(files, by_layer[index]) for index in sorted(by_layer)}
+            try:
+                copy = _PrivateCopy()
+                layers = {i: _copied(by_layer[i], files, copy) for i in sorted(by_layer)}
+                copy.file.flush()
+            except OSError as error:
+                raise CakeError(
+                    f"it cannot be copied to a temporary file ({error.strerror}); set TMPDIR to a "
+                    "folder with room for it",
+                    "CacheUnusable",
+                ) from None
         digests = "".join(layer.described.digest for layer in layers.values())
         return cls(adapter.name, hashlib.sha256(digests.encode()).hexdigest()[:16], layers)
 
@@ -97,21 +116,28 @@ def unserved_beside(model: str, base: Checkpoint, adapters: Sequence[PeftAdapter
     ]
 
 
-def _stored_layer(files: TensorFiles, updates: Sequence[Update]) -> StoredLayer:
+def _copied(updates: Sequence[Update], files: TensorFiles, copy: _PrivateCopy) -> StoredLayer:
     def finite_pieces() -> Iterator[bytes]:
         for update in updates:
             integer, exponent = _EXPONENTS[update.a.dtype]
             for piece in (*_pieces(files, update.a), *_pieces(files, update.b)):
                 if (numpy.frombuffer(piece, integer) & exponent == exponent).any():
                     raise invalid(f"its weights for {update.module} are not finite", "retrain it")
+                copy.file.write(piece)
                 yield piece
 
     modules = [
         LoraModule(name, a.dtype, a.shape[0], a.shape[1], b.shape[0], float(scale))  # type: ignore[arg-type]
         for name, _, a, b, scale in updates
     ]
-    described = AdapterLayer(layer_digest(modules, finite_pieces()), modules)
-    return StoredLayer(described, files, [t for update in updates for t in (update.a, update.b)])
+    offset = copy.file.tell()
+    return StoredLayer(AdapterLayer(layer_digest(modules, finite_pieces()), modules), copy, offset)
+
+
+def _is_zero(files: TensorFiles, tensor: TensorInfo) -> bool:
+    integer, _ = _EXPONENTS[tensor.dtype]
+    unsigned = (numpy.frombuffer(piece, integer) << 1 for piece in _pieces(files, tensor))
+    return not any(bits.any() for bits in unsigned)
 
 
 def _pieces(files: TensorFiles, tensor: TensorInfo) -> Iterator[bytes]:

@@ -36,7 +36,7 @@ class AdapterStore:
                     data += piece
             if layer_digest(layer.modules, [data]) != layer.digest:
                 raise CakeError(
-                    "an adapter's files have changed since the master read them; restart it",
+                    "an adapter's weights do not have the digest that the master names; restart it",
                     "InvalidAdapter",
                 )
             self._layers[layer.digest] = _weights(layer, data)

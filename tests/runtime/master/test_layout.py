@@ -6,11 +6,11 @@ import pytest
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
-from cake_runtime.weights.adapters import ServedAdapter
 from cake_planner.model.shape import LayerShape, PoolingShape
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.messages import DeviceReport, WorkerReport
 from cake_runtime.master.layout import ServingConfig, check_feature_level, check_report, lay_out
+from cake_runtime.weights.adapters import ServedAdapter
 from tests.runtime.fakes import SHAPE
 
 LOAD = memory.workload(SHAPE)

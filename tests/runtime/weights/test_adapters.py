@@ -26,9 +26,9 @@ from cake_runtime.model.backend import Backend
 from cake_runtime.model.stage import Stage
 from cake_runtime.weights import adapters as served
 from cake_runtime.weights.origins import ByteRange
+from cake_runtime.weights.source import CheckpointWeights
 from cake_runtime.worker.adapter_store import AdapterStore
 from cake_runtime.worker.open_checkpoint import OpenCheckpoint
-from cake_runtime.weights.source import CheckpointWeights
 from tests.planner import hub
 from tests.recipes import toys
 from tests.runtime.peft_adapters import edited, merged, save_adapter
@@ -76,7 +76,8 @@ def fetched(config):
 
 def check_updates(adapter, before, after, layers="model.layers"):
     changes = {
-        name.removesuffix(".weight").replace(layers, "model.layers"): new - before.get_parameter(name)
+        name.removesuffix(".weight").replace(layers, "model.layers"): new
+        - before.get_parameter(name)
         for name, new in after.named_parameters()
     }
     assert adapter.keys() == {name for name, change in changes.items() if change.any()}
@@ -94,7 +95,7 @@ def moved(old, new):
         {"lora_alpha": 13, "lora_dropout": 0.1, "task_type": "CAUSAL_LM"},
         {"use_rslora": True, "r": 9, "exclude_modules": ["k_proj"]},
         {
-            "rank_pattern": {r"^model\.layers\.1\..*": 2, "v_proj": 7, "_proj": 3},
+            "rank_pattern": {r"^model\.layers\.1\..*": 2, "v_proj": 7, r"\w_proj": 3},
             "alpha_pattern": {r"layers\.[23]\.mlp\.up_proj": 1.5, "up_proj": 40},
         },
         {"velora_config": {"num_groups": 2}},
@@ -226,7 +227,7 @@ def test_a_multimodal_adapter_is_served_unless_it_changes_the_tower_in_use(tmp_p
     )
     model.save_pretrained(base := str(tmp_path / "base"))
     both = save_adapter(model, tmp_path / "both", target_modules=["q_proj"])
-    with pytest.raises(CakeError, match="changes the vision tower.*--no-images"):
+    with pytest.raises(CakeError, match=r"changes the vision tower.*--no-images"):
         config_of(base, both)
     assert config_of(base, both, images=False).adapters
 
@@ -244,7 +245,9 @@ def test_the_memory_that_is_set_aside_holds_the_padded_stacks(model, base, tmp_p
     config, checkpoint = config_of(base, wide, narrow), read_model(base)
     opened = OpenCheckpoint(checkpoint, CheckpointWeights(base, checkpoint))
     opened.weights.fetch(config.shape.parts(ALL))
-    stage = Stage(Backend(opened.meta_model, torch.device("cpu"), torch.float32), opened.tensors)
+    stage = Stage(
+        Backend(opened.meta_model, torch.device("cpu"), torch.float32, "none"), opened.tensors
+    )
     stage.hold(ALL, 4)
     loras = stage.backend.with_adapters(stage._parts, fetched(config))["model.layers.0"].loras
     numbers = sum(lora.a.numel() + lora.b.numel() for lora in (loras.qkv, loras.up))
@@ -261,13 +264,15 @@ def test_a_worker_refuses_adapters_that_differ_from_their_description(base, adap
     with pytest.raises(BadFrame, match="larger than the memory"):
         decode(msgspec.msgpack.encode(frame))
     reordered = msgspec.structs.replace(share[0], modules=share[0].modules[::-1])
-    with pytest.raises(CakeError, match="have changed"):
+    with pytest.raises(CakeError, match="the digest"):
         AdapterStore().fetch([[reordered]], Master(config), lambda *_: None)
 
 
 def test_inspect_reports_what_a_master_sets_aside(base, adapter, tmp_path):
     def report(*flags, **variables):
-        CliRunner().invoke(_commands(), ["inspect", base, f"--report={path}", *flags], env=variables)
+        CliRunner().invoke(
+            _commands(), ["inspect", base, f"--report={path}", *flags], env=variables
+        )
         return Inspection.decode(path.read_bytes())
 
     path = tmp_path / "report"

@@ -1,5 +1,8 @@
 """What a master and a gateway both need of each client protocol."""
 
+from cake_planner.schema.master_status import Task
+from cake_runtime.api.pooling import embeddings, rerank
+from cake_runtime.api.pooling.request import Translate as PoolingTranslate
 from cake_runtime.api.anthropic import request as anthropic
 from cake_runtime.api.anthropic import writer as anthropic_writer
 from cake_runtime.api.generation.adapter import Translate
@@ -18,3 +21,13 @@ GENERATING: dict[str, tuple[Translate, str]] = {
 """By path: how a body is translated, and the name of the operation in telemetry. The Responses API
 is apart, because it needs a store."""
 ERROR_BODIES = anthropic_writer.ERROR_BODIES | ollama_writer.ERROR_BODIES
+POOLING: dict[str, tuple[PoolingTranslate, Task]] = {
+    "/v1/embeddings": (embeddings.translate_openai, "embed"),
+    "/embeddings": (embeddings.translate_openai, "embed"),
+    "/api/embed": (embeddings.translate_ollama, "embed"),
+    "/api/embeddings": (embeddings.translate_old_ollama, "embed"),
+    **dict.fromkeys(
+        ("/v1/rerank", "/v2/rerank", "/rerank", "/v1/reranking"), (rerank.translate, "rerank")
+    ),
+}
+"""By path: how a body is translated, and the task that the model must have."""

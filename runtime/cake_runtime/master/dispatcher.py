@@ -62,7 +62,7 @@ class Dispatcher:
         self.idle_at = min(self.idle_at, now + self._costs.period(1))
         return batch
 
-    def results(self) -> Iterator[StepResult]:
+    def results(self, pooled: bool = False) -> Iterator[StepResult]:
         """The results that are due. The scheduler must apply each before it gets the next.
 
         An error comes straight from the stage that failed, so it can arrive out of order.
@@ -71,7 +71,7 @@ class Dispatcher:
             self._cancel_stale()
             if not (result := self._results.pop(self._next_id - len(self._in_flight), None)):
                 return
-            yield checked(result, self._in_flight[0])
+            yield (_checked_vectors if pooled else checked)(result, self._in_flight[0])
 
     def _cancel_stale(self) -> None:
         if not getattr(self._first_stage, "stages", None):
@@ -93,4 +93,10 @@ def checked(result: StepResult, batch: ScheduledBatch) -> StepResult:
     """The batch's placeholders must have been resolved, if it has drafts."""
     if result.error is None and len(result.tokens) != batch.samples:
         return StepResult(error="the last stage sent the wrong number of tokens")
+    return result
+
+
+def _checked_vectors(result: StepResult, batch: ScheduledBatch) -> StepResult:
+    if result.error is None and len(result.vectors) != len(batch.chunks):
+        return StepResult(error="the last stage sent the wrong number of vectors")
     return result

@@ -88,7 +88,7 @@ class HttpSpan:
         self._metrics.duration.record(seconds, self._labels | failure, self._context)
         if not error_type:
             self._record_token_latencies()
-        counts = usage(self._replies, self._params.n)
+        counts = self._counts()
         self._telemetry.log.log(
             logging.INFO if error_type in ("", _CANCELLED) else logging.WARNING,
             "%s ended (%s) after %.3f s, with %d tokens in and %d out",
@@ -101,6 +101,9 @@ class HttpSpan:
             if error_type:
                 self._span.set_status(StatusCode.ERROR)
             self._span.end()
+
+    def _counts(self) -> dict[str, Any]:
+        return usage(self._replies, self._params.n)
 
     def _error_type(self, error: BaseException | None) -> str:
         """The error type, or an empty string on success.

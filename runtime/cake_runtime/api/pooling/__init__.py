@@ -1,0 +1,1 @@
+"""The routes of models that give vectors or scores: embeddings and reranking."""

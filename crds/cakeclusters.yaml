@@ -24,6 +24,7 @@ spec:
       additionalPrinterColumns:
         - {name: Model, type: string, jsonPath: .spec.model.id}
         - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Task, type: string, jsonPath: .status.task, priority: 1}
         - {name: Replicas, type: integer, jsonPath: .spec.replicas, priority: 1}
         - {name: Stages, type: string, jsonPath: .status.readyStages}
         - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
@@ -46,6 +47,10 @@ spec:
               message: >-
                 the API Service takes the cluster's name, so use at most 63 lower-case letters,
                 digits and dashes, beginning with a letter
+            - rule: >-
+                !has(self.spec) || !has(self.spec.adapters)
+                || !self.spec.adapters.exists(each, each.name == self.metadata.name)
+              message: an adapter has the cluster's own name; rename it
           properties:
             apiVersion: {type: string}
             kind: {type: string}
@@ -70,6 +75,10 @@ spec:
                     !has(self.adapters) || !has(self.model.id)
                     || !self.adapters.exists(each, each.name == self.model.id)
                   message: an adapter has the model's own name; rename it
+                - rule: >-
+                    !has(self.placement.cpuOnly) || !self.placement.cpuOnly || !(has(self.scaleUp)
+                    || (has(self.placement.expertOffload) && self.placement.expertOffload))
+                  message: placement.cpuOnly takes no GPU; remove scaleUp and placement.expertOffload
               properties:
                 model:
                   description: The checkpoint to serve, from the Hugging Face Hub or a volume.
@@ -248,18 +257,21 @@ spec:
                         type: string
                         maxLength: 63
                         x-kubernetes-validations:
-                          - rule: self.matches(r'^\w[\w.-]*$')
-                            message: name an adapter with at most 63 letters, digits, dots, dashes and underscores
+                          - rule: self.matches('^[A-Za-z0-9][A-Za-z0-9._:/-]*$')
+                            message: name an adapter with a letter or digit, and up to 62 more of those or of ._:/-
                       id:
                         description: A Hub id. It is read with the model's token.
                         type: string
                         maxLength: 200
                         x-kubernetes-validations:
-                          - rule: self.matches(r'^\w[\w.-]*(/\w[\w.-]*)?$')
+                          - rule: self.matches(r'^\w[\w.-]*/\w[\w.-]*$')
                             message: write a Hub id such as org/sql-lora; for a folder, use subPath
-                      revision: *revision
+                      revision:
+                        <<: *revision
+                        pattern: ^[^\x00-\x1f]*$
                       subPath:
                         <<: *subPath
+                        pattern: ^[^\x00-\x1f]*$
                         description: The adapter's folder inside model.volume.
                         minLength: 1
                 context:
@@ -362,6 +374,9 @@ spec:
                       description: Also plan on nodes without a GPU.
                       type: boolean
                       default: false
+                    cpuOnly:
+                      description: Plans on the CPUs of all nodes, and takes no GPU. It suits a small embedder or reranker.
+                      type: boolean
                     gracePeriodSeconds:
                       description: How long to wait for a lost or cordoned node before replanning without it.
                       type: integer
@@ -609,6 +624,33 @@ spec:
                     image: {type: string, description: The runtime image that made the report.}
                     draftSource: {type: string, description: A digest of spec.draft.}
                     draft: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                    adapters: &adapters
+                      description: The adapters that have passed the inspection.
+                      type: array
+                      items:
+                        type: object
+                        required: [name]
+                        properties:
+                          name: {type: string}
+                          id: {type: string}
+                          revision: {type: string}
+                          subPath: {type: string}
+                          commit: {type: string, description: The Hub commit that revision was resolved to.}
+                          rank: {type: integer, format: int32}
+                    adapterWeights: &adapterWeights
+                      description: The most numbers that the adapters together add to one layer.
+                      type: integer
+                      format: int64
+                adapters:
+                  <<: *adapters
+                  description: The adapters of the plan. They stay while an edit of spec.adapters is checked or refused.
+                adapterWeights: *adapterWeights
+                task:
+                  description: embed or rerank. Absent for a model that generates text.
+                  type: string
+                images:
+                  description: Whether every master that serves takes images.
+                  type: boolean
                 context:
                   description: The longest request in tokens.
                   type: integer
@@ -696,6 +738,7 @@ spec:
                       hostBytes: {type: integer, format: int64, description: The experts that stay in the node's memory.}
                       tensorParallel: {type: integer, format: int32, description: "The stage's GPUs, or its processes on a CPU, if several. The sizes are those of one."}
                       draftBytes: {type: integer, format: int64, description: "The draft model's part of usedBytes, on the stage that has it."}
+                      visionBytes: {type: integer, format: int64, description: "The vision tower's part of usedBytes, on a first stage that has room for it."}
                 links:
                   description: The measured delay from a master to each node that has had a stage, up to 100. New plans count it.
                   type: array

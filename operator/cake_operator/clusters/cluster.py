@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import msgspec
 
-from cake_operator.kube.kinds import CLUSTER, CLUSTER_LABEL, ClusterKey, Object, digest
+from cake_operator.kube.kinds import CLUSTER, CLUSTER_LABEL, ClusterKey, Object, dig, digest
 from cake_operator.kube.owner import Owner
 from cake_operator.kube.version_skew import known_part
 from cake_planner.errors import CakeError
@@ -76,7 +77,19 @@ class CakeCluster(Owner):
         # Each of these counts only if it is set, so that older clusters keep their digest.
         draft = [inspection.draft] if spec.draft and inspection else []
         ranks = [spec.placement.ranks] * (spec.placement.ranks > 1)
-        return digest([inspection and inspection.shape, types, sizes, *draft, *ranks])
+        # A newer image's first report of a vision tower must not change the context.
+        shape = inspection and {k: v for k, v in inspection.shape.items() if k != "vision"}
+        return digest([shape, types, sizes, *draft, *ranks])
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """The model's other names in a request. They are known even if the spec is invalid."""
+        spec = self.manifest["spec"]
+        args = dig(spec, "master", "args", default=[])
+        words = [word for a in args for word in (a.split("=", 1) if a.startswith("--") else [a])]
+        served = [value for flag, value in pairwise(words) if flag == "--served-name"]
+        names = dict.fromkeys([dig(spec, "model", "id"), *served[-1:]])
+        return tuple(name for name in names if name and name != self.name)
 
     @property
     def idle_seconds(self) -> int | None:

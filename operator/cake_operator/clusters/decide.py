@@ -10,6 +10,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from cake_operator.clusters import (
+    adapters,
     corrections,
     features,
     images,
@@ -67,6 +68,7 @@ def decide(
     is_current = cluster.parsed_status.placement_digest == cluster.placement_digest
     previous = cluster.parsed_status if is_current else ClusterStatus()
     lost, corrected, inputs = LostNodes(), previous.corrections, None
+    refusal, inspecting = None, None
     measured = links.revise(cluster, observed)
     try:
         spec = cluster.parsed_spec
@@ -82,6 +84,7 @@ def decide(
                 not shape
                 or inspection.is_draft_unread(cluster)
                 or inspection.is_outdated(cluster, observed, image)
+                or (inspection.are_adapters_unread(cluster) and not adapters.can_wait(cluster))
             ):
                 decision = _inspect(cluster, observed, image, kept, jobs)
             elif lost.hold and not sleep.asleep:
@@ -105,6 +108,9 @@ def decide(
                     draft_is_optional=kept.context_digest == cluster.context_digest,
                     delays=links.delays(measured),
                 )
+                if (inspected := inspection.recorded_adapters(cluster)) is None:
+                    inspecting = _inspect(cluster, observed, image, kept, jobs)
+                inputs, refusal = adapters.choose(cluster, inputs, inspected, planner)
                 if sleep.asleep:
                     decision = _sleep(cluster, inputs, planner, observed, sleep.asleep)
                 elif sleep.is_wanted and (
@@ -120,6 +126,7 @@ def decide(
             decision = _stop(cluster, observed, new_sleep(observed.now))
     except CakeError as error:
         decision = Decision(kept, obsolete=jobs, blocker=error)
+    decision = adapters.report(cluster, decision, refusal, inspecting)
     decision = _with_placeholders(cluster, decision, inputs, observed, image)
     notes = [*decision.status.notes, *corrections.warnings(corrected).values()]
     if ignored := cluster.ignored_fields:
@@ -132,6 +139,7 @@ def decide(
         corrections=corrected,
         keyed=_has_unnamed_key(cluster, observed),
         links=measured,
+        task=_task(decision.status),
     )
     return replace(decision, status=with_served_context(cluster, status), lost_nodes=lost)
 
@@ -147,6 +155,8 @@ def _last_plan(status: ClusterStatus) -> ClusterStatus:
         stopped_stages=status.stopped_stages,
         context=status.context,
         context_digest=status.context_digest,
+        adapters=status.adapters,
+        adapter_weights=status.adapter_weights,
         notes=[OLD_PLAN_RUNS] if status.stages else [],
     )
 
@@ -175,7 +185,9 @@ def _sleep(
         # An autoscaler removes the nodes of a sleeping cluster, and adds them when it wakes.
         if not (isinstance(error, NoFit) and inputs.spec.scale_up):
             return replace(decision, blocker=error)
-    return decision
+    # A gateway must know an adapter's name, so that a request for it wakes the cluster.
+    own = {"adapters": list(inputs.adapters), "adapter_weights": inputs.adapter_weights}
+    return replace(decision, status=structs.replace(decision.status, **own))
 
 
 def _only_lacks_free_gpus(inputs: PlanInputs) -> bool:
@@ -198,6 +210,11 @@ def _wait_for(found: preemption.Preemption, status: ClusterStatus, jobs: list[Ob
     status = structs.replace(status, waiting_for=found.holders)
     blocker = NoFit(message, "WaitingForGPUs", ())
     return Decision(status, obsolete=jobs, blocker=blocker, nominated=found.nominated)
+
+
+def _task(status: ClusterStatus) -> str:
+    """It is read from the shape, so that the status has it while no master runs."""
+    return str(dig(status.inspection.shape if status.inspection else {}, "pooling", "task") or "")
 
 
 def _has_unnamed_key(cluster: CakeCluster, observed: Observed) -> bool:
@@ -226,11 +243,12 @@ def _inspect(
         status = structs.replace(status, skipped=skipped)
     job = inspection.inspection_job(cluster, image, nodes)
     running = observed.workload(JOB, name_of(job))
-    outcome = inspection.outcome(running, bool(spec.draft))
+    outcome = inspection.outcome(running, bool(spec.draft), spec.adapters)
     if running and isinstance(outcome, ModelShape):
         # The next pass plans from the status, and deletes the Job only once the shape is stored.
         report, read_by = inspection.report_of(running), inspection.image_of(cluster, image)
-        found = inspection.status_of(cluster, outcome, read_by, report.draft)
+        others = report.draft, report.adapters, report.adapter_weights
+        found = inspection.status_of(cluster, outcome, read_by, *others)
         status = structs.replace(status, inspection=found, feature_level=report.feature_level)
     blocker = outcome if isinstance(outcome, CakeError) else inspection.UNDER_WAY
     if running and inspection.is_spent(running):

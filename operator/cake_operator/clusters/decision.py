@@ -37,6 +37,8 @@ class Decision:
     """The stages to reserve on the GPUs of the clusters that are asked to give way."""
     lacks_draft: bool = False
     """Whether the plan is complete, but for a draft model that has no room."""
+    adapters: CakeError | None = None
+    """Why the plan has the last adapters, and not the spec's."""
 
     @property
     def wants_devices(self) -> bool:
@@ -53,6 +55,8 @@ class Decision:
             stopped_stages=last.stopped_stages,
             context=last.context,
             context_digest=last.context_digest,
+            adapters=last.adapters,
+            adapter_weights=last.adapter_weights,
             draining=[],
             notes=[OLD_PLAN_RUNS] if last.stages else [],
         )

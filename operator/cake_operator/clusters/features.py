@@ -7,13 +7,14 @@ from cake_operator.kube.kinds import UPGRADE_ANNOTATION
 from cake_operator.resources.pods import Image
 from cake_planner.errors import CakeError
 from cake_planner.schema.feature_levels import FeatureLevel
-from cake_planner.schema.spec import ClusterSpec
+from cake_planner.schema.spec import NO_IMAGES, ClusterSpec
 
 _MASTER_FLAGS = {
     **dict.fromkeys(("--cors-origin", "--strict"), FeatureLevel.CLIENT_PROTOCOLS),
     **dict.fromkeys(
         ("--pipelined-speculation", "--no-pipelined-speculation"), FeatureLevel.SPECULATION
     ),
+    **dict.fromkeys(("--images", NO_IMAGES, "--image-host"), FeatureLevel.ADAPTERS),
 }
 """An older master would exit at these flags, and its model would stop serving."""
 
@@ -41,6 +42,8 @@ def _used_fields(spec: ClusterSpec) -> Iterator[tuple[str, FeatureLevel]]:
         yield "draft", FeatureLevel.SPECULATION
     if spec.placement.ranks > 1:
         yield "placement.tensorParallel", FeatureLevel.SPECULATION
+    if spec.adapters:
+        yield "adapters", FeatureLevel.ADAPTERS
     given = {argument.partition("=")[0] for argument in spec.master.args}
     for flag, level in _MASTER_FLAGS.items():
         if flag in given:

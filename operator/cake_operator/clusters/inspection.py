@@ -13,6 +13,7 @@ from cake_operator.kube.kinds import JOB, Object, condition_is_true, digest, nam
 from cake_operator.resources.objects import UNLIMITED
 from cake_operator.resources.pods import (
     Image,
+    adapter_argument,
     draft_argument,
     model_argument,
     on_nodes,
@@ -20,12 +21,14 @@ from cake_operator.resources.pods import (
     revision_options,
 )
 from cake_planner.errors import CakeError
+from cake_planner.model.adapters import MAX_RANK, AdapterShape
 from cake_planner.model.config import MAX_LAYERS
 from cake_planner.model.memory import DTYPE_BYTES
 from cake_planner.model.shape import MAX_LAYER_KINDS, Inspection, ModelShape
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.names import object_name
-from cake_planner.schema.status import InspectionStatus
+from cake_planner.schema.spec import AdapterSpec
+from cake_planner.schema.status import AdapterStatus, InspectionStatus
 
 MOST_NODES_NAMED = 16
 UNDER_WAY = CakeError("reading the model's shape", "Inspecting")
@@ -43,11 +46,21 @@ def draft_source_of(cluster: CakeCluster) -> str:
 
 
 def status_of(
-    cluster: CakeCluster, shape: ModelShape, image: str = "", draft: ModelShape | None = None
+    cluster: CakeCluster,
+    shape: ModelShape,
+    image: str = "",
+    draft: ModelShape | None = None,
+    adapters: Sequence[AdapterShape] = (),
+    adapter_weights: int = 0,
 ) -> InspectionStatus:
     """The status stores the shape, so that a revision is resolved once and the Job can go."""
     of_draft = draft_source_of(cluster), msgspec.to_builtins(draft or {})
-    return InspectionStatus(source_of(cluster), msgspec.to_builtins(shape), image, *of_draft)
+    entries = [
+        AdapterStatus(*_source(given), commit=found.revision * bool(given.id), rank=found.rank)
+        for given, found in zip(cluster.parsed_spec.adapters, adapters, strict=False)
+    ]
+    of_model = source_of(cluster), msgspec.to_builtins(shape), image
+    return InspectionStatus(*of_model, *of_draft, entries, adapter_weights)
 
 
 def image_of(cluster: CakeCluster, default: Image) -> str:
@@ -97,6 +110,26 @@ def is_draft_unread(cluster: CakeCluster) -> bool:
     return bool(cluster.parsed_spec.draft) and can_read and not recorded_draft(cluster)
 
 
+def recorded_adapters(cluster: CakeCluster) -> tuple[list[AdapterStatus], int] | None:
+    """The spec's adapters and their weights, or None if they have not passed an inspection."""
+    wanted, recorded = cluster.parsed_spec.adapters, cluster.parsed_status.inspection
+    if not wanted:
+        return [], 0
+    if recorded and list(map(_source, wanted)) == list(map(_source, recorded.adapters)):
+        return recorded.adapters, recorded.adapter_weights
+    return None
+
+
+def are_adapters_unread(cluster: CakeCluster) -> bool:
+    can_read = cluster.parsed_status.feature_level >= FeatureLevel.ADAPTERS
+    return can_read and recorded_adapters(cluster) is None
+
+
+def _source(adapter: AdapterSpec | AdapterStatus) -> tuple[str, str, str, str]:
+    revision = adapter.revision if adapter.id else ""
+    return adapter.name, adapter.id or "", revision, adapter.sub_path or ""
+
+
 def _parsed(shape: Object) -> ModelShape | None:
     try:
         return msgspec.convert(shape, ModelShape)
@@ -113,12 +146,17 @@ def inspection_job(cluster: CakeCluster, image: Image, nodes: Sequence[str]) -> 
     return cluster.own(JOB, name, "inspect", spec=spec)
 
 
-def outcome(job: WorkloadState | None, has_draft: bool = False) -> ModelShape | CakeError:
+def outcome(
+    job: WorkloadState | None, has_draft: bool = False, adapters: Sequence[AdapterSpec] = ()
+) -> ModelShape | CakeError:
     """The shape, or why there is none yet."""
     ended = last_exit(job.pod) if job and job.pod else {}
     report = report_of(job) if job else Inspection()
     is_draft_due = has_draft and report.feature_level >= FeatureLevel.SPECULATION
     is_whole = _is_plausible(report.draft) if report.draft else not is_draft_due
+    if report.feature_level >= FeatureLevel.ADAPTERS:
+        is_whole &= [each.name for each in report.adapters] == [each.name for each in adapters]
+        is_whole &= all(0 < each.rank <= MAX_RANK for each in report.adapters)
     if report.shape and _is_plausible(report.shape) and is_whole:
         return report.shape
     if re.fullmatch("[A-Za-z]{1,64}", report.reason):
@@ -144,6 +182,8 @@ def _template(cluster: CakeCluster, image: Image, nodes: Sequence[str], workload
     # An inspection for a new image must not move the model to a newer commit.
     known = recorded_shape(cluster)
     revision = (known and known.revision) or cluster.parsed_spec.model.revision
+    # An older image would exit at a flag. It ignores a variable, and reports its feature level.
+    variables = _draft_variables(cluster) | _adapter_variables(cluster)
     return pod_template(
         cluster,
         image,
@@ -158,7 +198,7 @@ def _template(cluster: CakeCluster, image: Image, nodes: Sequence[str], workload
             "--",
             model_argument(cluster),
         ],
-        env=_draft_variables(cluster),
+        env={name: value.replace("$", "$$") for name, value in variables.items()},
         secrets={},
         # The kubelet retries in the same pod, with its usual back-off, and keeps the last report.
         pod={"restartPolicy": "OnFailure", **place},
@@ -166,13 +206,20 @@ def _template(cluster: CakeCluster, image: Image, nodes: Sequence[str], workload
 
 
 def _draft_variables(cluster: CakeCluster) -> dict[str, str]:
-    """An older image would exit at a flag. It ignores a variable, and reports its feature level."""
     if not (draft := cluster.parsed_spec.draft):
         return {}
     variables, known = {"CAKE_DRAFT": draft_argument(draft)}, recorded_draft(cluster)
     if draft.id:
         variables["CAKE_DRAFT_REVISION"] = (known and known.revision) or draft.revision
-    return {name: value.replace("$", "$$") for name, value in variables.items()}
+    return variables
+
+
+def _adapter_variables(cluster: CakeCluster) -> dict[str, str]:
+    """An adapter that the masters have keeps its commit while others come and go."""
+    known = {_source(adapter): adapter for adapter in cluster.parsed_status.adapters}
+    sources = map(_source, cluster.parsed_spec.adapters)
+    lines = [adapter_argument(known.get(source) or AdapterStatus(*source)) for source in sources]
+    return {"CAKE_ADAPTERS": "\n".join(lines)} if lines else {}
 
 
 def report_of(job: WorkloadState) -> Inspection:

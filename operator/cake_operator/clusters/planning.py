@@ -16,7 +16,7 @@ from cake_planner.model.shape import ModelShape
 from cake_planner.placement.candidates import shortlist_of
 from cake_planner.placement.cluster import ClusterPlan, NoFit, plan_cluster
 from cake_planner.schema.spec import ClusterSpec
-from cake_planner.schema.status import StageStatus
+from cake_planner.schema.status import AdapterStatus, StageStatus
 
 CACHED_SETTINGS = 2
 """A rollout plans for two numbers of replicas in one pass."""
@@ -40,13 +40,16 @@ class PlanInputs:
     draft_is_optional: bool = False
     """Whether the cluster serves even if no pipeline has room for the draft model."""
     delays: Mapping[str, float] = field(default_factory=dict)
+    adapters: Sequence[AdapterStatus] = ()
+    adapter_weights: int = 0
 
     @property
     def setting(self) -> object:
         """The inputs whose change calls for reading every node again."""
         draft = self.draft and (self.draft, self.draft_is_optional)
         delays = self.delays if any(self.delays.values()) else None
-        return self.spec, self.shape, self.ceilings, self.profiles, self.context, draft, delays
+        sizes = self.context, self.adapter_weights
+        return self.spec, self.shape, self.ceilings, self.profiles, sizes, draft, delays
 
 
 Planner = Callable[[PlanInputs], ClusterPlan]
@@ -68,6 +71,7 @@ def plan(inputs: PlanInputs, known: Mapping[str, NodeInventory] = {}) -> Cluster
         draft=inputs.draft,
         draft_is_optional=inputs.draft_is_optional,
         delays=inputs.delays,
+        adapter_weights=inputs.adapter_weights,
     )
 
 

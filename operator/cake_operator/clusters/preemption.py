@@ -36,18 +36,23 @@ def find(inputs: PlanInputs, idle: Sequence[str], planner: Planner) -> Preemptio
             return None
 
     present = without()
-    if present and present.workload.context >= inputs.context and not present.missing_drafts:
+    is_whole = present and not (present.missing_drafts or present.missing_towers)
+    if present and is_whole and present.workload.context >= inputs.context:
         return None
     # Clients rely on the context that they had, so it shrinks only if the idle cannot help.
-    # The same goes for the draft model.
+    # The same goes for the draft model and the vision tower.
     best = without(*idle)
     context = min(inputs.context, best.workload.context) if best else 0
     missing_drafts = best.missing_drafts if best else inputs.spec.replicas
+    missing_towers = best.missing_towers if best else inputs.spec.replicas
 
     def fit(holders: Sequence[str]) -> ClusterPlan | None:
         plan = without(*holders)
         is_enough = (
-            plan and plan.workload.context >= context and plan.missing_drafts <= missing_drafts
+            plan
+            and plan.workload.context >= context
+            and plan.missing_drafts <= missing_drafts
+            and plan.missing_towers <= missing_towers
         )
         return plan if is_enough else None
 

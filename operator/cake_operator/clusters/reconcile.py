@@ -138,7 +138,7 @@ class ClusterReconciler:
         blocker = decision.shortfall if decision.has_stale_pipeline else decision.blocker
         waiting = refusal or _with_scheduler(blocker, readiness.unscheduled)
         waiting = waiting or _with_rollout(readiness.waiting, decision.rollout)
-        readiness = replace(readiness, waiting=waiting or decision.shortfall)
+        readiness = replace(readiness, waiting=waiting or decision.shortfall or decision.adapters)
         await self._report(key, cluster, decision, readiness)
         self._sleep.finish(cluster, sleep, decision, is_refused=refusal is not None)
         return refusal is None

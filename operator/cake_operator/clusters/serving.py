@@ -21,10 +21,13 @@ from cake_operator.resources.pods import Image
 from cake_operator.resources.services import shared_objects
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
-from cake_planner.model.shape import ModelShape
+from cake_planner.model.memory import MIB
 from cake_planner.placement.cluster import ClusterPlan, PipelinePlan
 from cake_planner.schema.names import topology_name, worker_name
 from cake_planner.schema.status import ClusterStatus, StageStatus
+
+IMAGE_BYTES = 768 * MIB
+"""What a master is assumed to need for decoding images, and for those of its open requests."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def serve(
     spec, shape, plan = cluster.parsed_spec, inputs.shape, planner(inputs)
     live, target_of = (
         live_pipelines(cluster, observed),
-        partial(_target, cluster, shape, observed, image),
+        partial(_target, cluster, inputs, observed, image),
     )
     target = target_of(plan)
     # A node that keeps a worker only because it works would not take the worker's next pod.
@@ -95,6 +98,8 @@ def serve(
         context_digest=cluster.context_digest,
         notes=[*plan.notes, *target.cache.notes, *notes, *plan.hints],
         skipped=listed(plan.skipped),
+        adapters=list(inputs.adapters),
+        adapter_weights=inputs.adapter_weights,
     )
     return Decision(
         status,
@@ -113,9 +118,9 @@ def serve(
 
 
 def _target(
-    cluster: CakeCluster, shape: ModelShape, observed: Observed, image: Image, plan: ClusterPlan
+    cluster: CakeCluster, inputs: PlanInputs, observed: Observed, image: Image, plan: ClusterPlan
 ) -> _Target:
-    spec = cluster.parsed_spec
+    spec, shape = cluster.parsed_spec, inputs.shape
     on_hosts = spec.model.volume and spec.model.volume.host_path and not spec.master.node_selector
     model_is_local = bool(on_hosts) or is_single_node(observed.claim)
     draft = inspection.recorded_draft(cluster)
@@ -126,6 +131,8 @@ def _target(
         keys.secret_name(cluster, observed.pods),
         inspection.feature_level(cluster, observed),
         draft.revision if draft else "",
+        inputs.adapters,
+        _master_bytes(inputs),
     )
     pipelines = {
         number: list(
@@ -147,6 +154,12 @@ def _target(
         pipelines,
         lambda n: master(cluster, n, load.context, version, model_is_local, load.kv_cache_tokens),
     )
+
+
+def _master_bytes(inputs: PlanInputs) -> int:
+    """It does not depend on the plan, since a failover must not replace the master."""
+    images = IMAGE_BYTES if inputs.shape.vision and inputs.spec.wants_images else 0
+    return images + 4 * inputs.adapter_weights * inputs.shape.layer_count
 
 
 def _with_surge(

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 from cake_operator.clusters.cluster import CakeCluster
 from cake_operator.clusters.observed import Observed
 from cake_operator.gateways.access import ClusterKeys, keys_of
+from cake_operator.gateways.adapter_names import adapter_names
 from cake_operator.health.polling import pod_url
 from cake_operator.health.status import endpoint_of
 from cake_operator.kube.kinds import (
@@ -32,12 +32,14 @@ NEEDS_A_PERSON = {
     "ImageTooOld",
     "InspectionFailed",
     "Invalid",
+    "InvalidAdapter",
     "InvalidModel",
     "InvalidSpec",
     "ModelGated",
     "ModelNotFound",
     "Refused",
     "ScaledToZero",
+    "UnsupportedAdapter",
     "UnsupportedModel",
 }
 """Reasons that no retry cures. The phase Failed says too little, as it also covers one crash."""
@@ -59,7 +61,10 @@ class SelectedCluster:
 
 
 def routing_table(clusters: Iterable[SelectedCluster], peers: Iterable[Object]) -> RoutingTable:
-    return RoutingTable(tuple(map(_entry, clusters)), tuple(sorted(map(_url, peers))))
+    selected = list(clusters)
+    adapters = adapter_names([each.cluster for each in selected]).by_cluster
+    entries = (_entry(each, adapters[each.cluster.name]) for each in selected)
+    return RoutingTable(tuple(entries), tuple(sorted(map(_url, peers))))
 
 
 def key_file(ref: KeyRef) -> str:
@@ -72,14 +77,14 @@ def has_address(pod: Object) -> bool:
     return bool(dig(pod, "status", "podIP")) and pod["status"].get("phase") not in ENDED
 
 
-def _entry(selected: SelectedCluster) -> ModelEntry:
+def _entry(selected: SelectedCluster, adapters: tuple[str, ...]) -> ModelEntry:
     cluster, status = selected.cluster, selected.cluster.parsed_status
     ready = status.condition("Ready")
     reason, message = (ready.reason, ready.message) if ready else ("", "it has no status yet")
     is_current = status.observed_generation == cluster.generation
     return ModelEntry(
         name=cluster.name,
-        aliases=_aliases(cluster),
+        aliases=cluster.aliases,
         backends=tuple(_backends(selected)),
         keyed=selected.keys.required,
         key_files=tuple(f"{KEYS_FOLDER}/{key_file(ref)}" for ref in selected.keys.secrets),
@@ -88,16 +93,8 @@ def _entry(selected: SelectedCluster) -> ModelEntry:
         message="" if reason == "Serving" else message[:LONGEST_MESSAGE],
         # After a bad edit, the pods of the last plan still serve and restart.
         failed=is_current and reason in NEEDS_A_PERSON and not status.stages,
+        adapters=adapters,
     )
-
-
-def _aliases(cluster: CakeCluster) -> tuple[str, ...]:
-    spec = cluster.manifest["spec"]  # An invalid spec must not take a model out of the table.
-    args = dig(spec, "master", "args", default=[])
-    words = [word for a in args for word in (a.split("=", 1) if a.startswith("--") else [a])]
-    served = [value for flag, value in pairwise(words) if flag == "--served-name"]
-    names = dict.fromkeys([dig(spec, "model", "id"), *served[-1:]])
-    return tuple(name for name in names if name and name != cluster.name)
 
 
 def _backends(selected: SelectedCluster) -> Iterator[BackendEntry]:

@@ -8,6 +8,7 @@ from msgspec import structs
 from cake_operator.clusters import images
 from cake_operator.clusters.cluster import CakeCluster
 from cake_operator.clusters.observed import Observed
+from cake_operator.gateways.adapter_names import adapter_names
 from cake_operator.gateways.gateway import ROLE, CakeGateway
 from cake_operator.gateways.objects import workload_name
 from cake_operator.health.status import STOPPED, condition_of, endpoint_of, phase_of
@@ -16,6 +17,8 @@ from cake_operator.resources.pods import Image
 from cake_planner.errors import CakeError
 from cake_planner.schema.gateway_status import GatewayStatus
 from cake_planner.schema.status import CakeGatewayStatus, GatewayModel
+
+MOST_CLASHES_NOTED = 16
 
 
 def waiting_for(
@@ -75,5 +78,6 @@ def status_of(
 def _notes(gateway: CakeGateway, clusters: Sequence[CakeCluster]) -> Iterator[str]:
     if not clusters:
         yield f"the selector matches no CakeCluster in the namespace {gateway.namespace}"
+    yield from adapter_names(clusters).clashes[:MOST_CLASHES_NOTED]
     if ignored := gateway.ignored_fields:
         yield f"this operator is older than the CRD, and ignores {', '.join(ignored)}"

@@ -31,6 +31,7 @@ PROGRESS = {
 _LONGEST_BOTTLENECK = 256
 _LONGEST_NOTE = 512
 _MOST_LOST_PATHS = 8
+_MOST_MASTER_NOTES = 8
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,7 @@ class Readiness:
     bottleneck_statuses: list[BottleneckStatus] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unscheduled: CakeError | None = None
+    images: bool = False
 
     @classmethod
     def of(
@@ -177,7 +179,10 @@ class Readiness:
             if (trouble := each.lost_draft(answers.get(number)))
         ]
         stuck = next(filter(None, (each.unscheduled for each in pipelines.values())), None)
-        return cls(stages, len(pipelines) - len(waits), first, bottlenecks, notes, stuck)
+        serving = [a for n in pipelines if (a := answers.get(n)) and a.state == "ready"]
+        notes += dict.fromkeys(note for answer in serving for note in _own_notes(answer))
+        images = bool(serving) and all(answer.images for answer in serving)
+        return cls(stages, len(pipelines) - len(waits), first, bottlenecks, notes, stuck, images)
 
 
 def status_summary(answer: MasterStatus | None) -> object:
@@ -191,8 +196,12 @@ def _summary(answer: MasterStatus) -> object:
     delays = [
         None if ms is None else ms.bit_length() for ms in map(links.milliseconds, answer.stages)
     ]
-    rest = stages, messages, delays, _draft_trouble(answer)
+    rest = stages, messages, delays, _draft_trouble(answer), _own_notes(answer), answer.images
     return answer.state, answer.reason, answer.topology, answer.keyed, *rest
+
+
+def _own_notes(answer: MasterStatus) -> list[str]:
+    return [note[:_LONGEST_NOTE] for note in answer.notes[:_MOST_MASTER_NOTES]]
 
 
 def _draft_trouble(answer: MasterStatus) -> str:

@@ -38,9 +38,8 @@ def status_of(
     context, has_served = decision.status.context, bool(stages and not waiting)
     serving = f"serving at {endpoint}" + f" with a context of {context} tokens" * bool(context)
     done = ("Serving", serving) if stages else (no_pods.reason, str(no_pods))
-    planned = condition_of(
-        cluster, "Planned", decision.blocker or decision.shortfall, ("Planned", split), now
-    )
+    unplanned = decision.blocker or decision.shortfall or decision.adapters
+    planned = condition_of(cluster, "Planned", unplanned, ("Planned", split), now)
     ready = condition_of(cluster, "Ready", waiting, done, now)
     # kstatus, which Helm and Flux follow, reads a true Ready as done and a true Stalled as failed.
     stalled = condition_of(cluster, "Stalled", None, (ready.reason, ready.message), now)
@@ -57,6 +56,7 @@ def status_of(
         stages=stages,
         ready_stages=f"{sum(stage.ready for stage in stages)}/{len(stages)}" if stages else "",
         bottlenecks=readiness.bottleneck_statuses,
+        images=readiness.images,
         notes=[*decision.status.notes, *readiness.notes],
         runtime_image=structs.replace(image, served=True) if image and has_served else image,
         served_context=max(decision.status.served_context, context * has_served),

@@ -20,7 +20,7 @@ from cake_operator.kube.kinds import (
 )
 from cake_operator.resources.pods import CACHE_VOLUME
 from cake_planner.layers import LayerRange
-from cake_planner.model.memory import GIB, weight_bytes, workload
+from cake_planner.model.memory import DTYPE_BYTES, GIB, weight_bytes, workload
 from cake_planner.model.shape import ModelShape
 from cake_planner.schema.names import object_name
 from cake_planner.schema.quantity import parse_quantity
@@ -100,7 +100,9 @@ def _without_room_for_draft(
 
 def _whole_bytes(shape: ModelShape) -> int:
     """The cache stores the checkpoint's dtype."""
-    return weight_bytes(shape, workload(shape), [LayerRange(0, shape.layer_count - 1)])
+    load = workload(shape)
+    tower = shape.vision.weights * DTYPE_BYTES[load.dtype] if shape.vision else 0
+    return weight_bytes(shape, load, [LayerRange(0, shape.layer_count - 1)]) + tower
 
 
 def is_worth_keeping(

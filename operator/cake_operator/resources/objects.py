@@ -1,6 +1,7 @@
 """Builds each pipeline's topology ConfigMap, worker StatefulSets and master Deployment."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -22,7 +23,10 @@ from cake_operator.resources import keys
 from cake_operator.resources.pod_telemetry import with_telemetry
 from cake_operator.resources.pods import (
     CACHE_FOLDER,
+    SMALL_MIB,
+    SMALL_REQUESTS,
     Image,
+    adapter_argument,
     draft_argument,
     model_argument,
     on_nodes,
@@ -35,13 +39,14 @@ from cake_operator.resources.pods import (
 from cake_planner.inventory.devices import Device
 from cake_planner.inventory.gpus import GPU
 from cake_planner.inventory.resource_slices import device_requests, is_claimed
+from cake_planner.model.memory import MIB
 from cake_planner.placement.cluster import ClusterPlan
 from cake_planner.placement.split import StagePlan
 from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.master_status import API_PORT, LINK_PORT, PROBE_PORT
 from cake_planner.schema.names import headless_name, master_name, topology_name
 from cake_planner.schema.spec import DraftSpec, PodSettings, SecretRef
-from cake_planner.schema.status import StageStatus
+from cake_planner.schema.status import AdapterStatus, StageStatus
 from cake_planner.schema.topology import WorkerEntry, render_topology
 
 TOPOLOGY_FOLDER = "/etc/cake"
@@ -60,6 +65,9 @@ class PipelineVersion:
     key_secret: str
     feature_level: int = 0
     draft_revision: str = ""
+    adapters: Sequence[AdapterStatus] = ()
+    master_bytes: int = 0
+    """The memory that adapters and images add to a master."""
 
     @property
     def secrets(self) -> dict[str, Object | None]:
@@ -137,6 +145,11 @@ def worker(
     # Other clusters may write to a hostPath, and a worker runs the kernels that it finds.
     if "persistentVolumeClaim" in (cache or {}) and version.feature_level >= FeatureLevel.GATEWAY:
         env["CAKE_KERNEL_CACHE"] = f"{CACHE_FOLDER}/kernels"
+    # A token that only adapters need is the master's, or adding it would restart the workers.
+    model, draft = cluster.parsed_spec.model, cluster.parsed_spec.draft
+    no_token: dict[str, Object | None] = (
+        {} if model.id or (draft and draft.id) else {"HF_TOKEN": None}
+    )
     template = pod_template(
         cluster,
         version.image,
@@ -155,7 +168,7 @@ def worker(
             *settings.args,
         ],
         env=env,
-        secrets=version.secrets,
+        secrets=version.secrets | no_token,
         gpu=device.resource,
         ranks=device.ranks,
         volumes=[shared_memory(device.ranks)] * (device.ranks > 1),
@@ -206,7 +219,7 @@ def master(
         version.image,
         workload=name,
         labels=_pipeline_labels(cluster, pipeline, "master"),
-        settings=_with_telemetry(cluster, spec.master),
+        settings=_with_memory(_with_telemetry(cluster, spec.master), version.master_bytes),
         tolerations=cluster.verbatim_spec.master.tolerations,
         args=[
             "master",
@@ -223,6 +236,7 @@ def master(
             *[f"--kv-cache-dtype={kv_cache_dtype}"] * (kv_cache_dtype != "auto"),
             *["--expert-offload"] * spec.placement.expert_offload,
             *_draft_options(spec.draft, version.draft_revision),
+            *(f"--adapter={adapter_argument(adapter)}" for adapter in version.adapters),
             *spec.master.args,
         ],
         env=env,
@@ -264,6 +278,15 @@ def _with_telemetry(cluster: CakeCluster, settings: PodSettings) -> PodSettings:
         msgspec.to_builtins(settings.env), cluster.parsed_spec.telemetry, cluster.uid
     )
     return structs.replace(settings, env=env)
+
+
+def _with_memory(settings: PodSettings, more_bytes: int) -> PodSettings:
+    """Raises the default request. The user's own resources stay as they are."""
+    if settings.resources or not more_bytes:
+        return settings
+    memory = f"{SMALL_MIB + math.ceil(more_bytes / MIB)}Mi"
+    requests: Object = SMALL_REQUESTS["requests"] | {"memory": memory}
+    return structs.replace(settings, resources={"requests": requests})
 
 
 def _pipeline_labels(cluster: CakeCluster, pipeline: int, role: str) -> dict[str, str]:

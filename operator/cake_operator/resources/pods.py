@@ -20,6 +20,7 @@ from cake_planner.schema.spec import (
     SecretRef,
     VolumeSpec,
 )
+from cake_planner.schema.status import AdapterStatus
 
 USER = 65532
 OWN_IDS = {"runAsUser": USER, "runAsGroup": USER}
@@ -29,7 +30,8 @@ CACHE_VOLUME = "cache"
 CACHE_MOUNT = "/cache"
 CACHE_FOLDER = f"{CACHE_MOUNT}/cake"
 GPU_TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
-SMALL_REQUESTS = {"requests": {"cpu": "100m", "memory": "256Mi"}}
+SMALL_MIB = 256
+SMALL_REQUESTS = {"requests": {"cpu": "100m", "memory": f"{SMALL_MIB}Mi"}}
 """The default resources, since a pod that requests nothing is the first to be evicted."""
 RANK_MIB = 512
 """The default memory request for each rank of a stage that has several."""
@@ -58,6 +60,12 @@ def model_argument(cluster: CakeCluster) -> str:
 
 def draft_argument(draft: DraftSpec) -> str:
     return draft.id or str(PurePosixPath(MODEL_MOUNT, draft.sub_path or ""))
+
+
+def adapter_argument(adapter: AdapterStatus) -> str:
+    if adapter.id:
+        return f"{adapter.name}={adapter.id}@{adapter.commit or adapter.revision}"
+    return f"{adapter.name}={PurePosixPath(MODEL_MOUNT, adapter.sub_path)}"
 
 
 def revision_options(cluster: CakeCluster, revision: str) -> list[str]:

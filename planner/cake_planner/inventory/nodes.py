@@ -156,6 +156,7 @@ def read_inventory(
     by_name = _by_name(nodes)
     measured, profile_warnings = current_profiles(profiles, nodes)
     unused_profiles, ranks = dict(profile_warnings), placement.ranks
+    takes_cpus = placement.allow_cpu or placement.cpu_only
 
     def read(name: str, node: _Node) -> NodeInventory:
         ceiling, override = ceilings.get(name, MemoryCeiling()), overrides.get(name)
@@ -163,21 +164,23 @@ def read_inventory(
         warnings: list[str] = []
         try:
             _check_schedulable(node, placement)
-            if cards.present:
+            if cards.present and not placement.cpu_only:
                 found, warnings = free_gpus(cards, held, in_use, default_image, ranks, planned)
                 if host_memory:
                     found = _with_host_memory(found, cards, memory_limit)
-            elif placement.allow_cpu:
+            elif takes_cpus:
                 found = [_cpu(name, cards.allocatable, override, memory_limit, ranks)]
             else:
                 raise CakeError("no GPU labels, and placement.allowCPU is off")
         except CakeError as error:
-            cause = cause_of(error) if cards.present or placement.allow_cpu else SkipCause.NO_GPU
+            cause = cause_of(error) if cards.present or takes_cpus else SkipCause.NO_GPU
             skipped = SkippedNode(name, str(error), cards.present, cause)
             holders = _holders(held, name) if cause is SkipCause.HELD else ()
             return NodeInventory((), skipped, cards.described, holders=holders)
         if (limit := ceiling.usable_bytes) is not None:
             found = [replace(d, usable_bytes=min(d.usable_bytes, limit)) for d in found]
+        if cards.present and placement.cpu_only:  # Its profile and its holders concern the GPUs.
+            return NodeInventory(found, None, cards.described)
         if name in unused_profiles:
             warnings.insert(0, unused_profiles[name])
         holders = _holders(held, name)

@@ -12,6 +12,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.memory import Workload
 from cake_planner.model.shape import ModelShape
+from cake_planner.placement.capacity import least_first_layers
 from cake_planner.placement.estimates import all_reduce_seconds, draft_memory, shape_on
 from cake_planner.placement.search import SECOND, Candidate, SplitSearch
 
@@ -109,6 +110,7 @@ def _converter(
 
     overheads = need(singles[0]) - sizes[0], need(), need(singles[-1]) - sizes[-1]
     whole, runs = need(span), _largest_runs(sizes)
+    least_first = 1 if span.first else least_first_layers(shape, workload)
     experts, bare_runs = [0], runs
     if most_offloaded:
         experts = [memory.expert_bytes(shape, workload, index) for index in span.indices]
@@ -128,13 +130,14 @@ def _converter(
             memory=usable,
             layer_time=max(round(layer_time), 1),
             head_time=round(head * SECOND / device.rank_bandwidth),
-            as_first=as_first,
+            as_first=as_first * (as_first >= least_first),
             as_middle=as_middle,
             as_last=as_last,
-            alone=usable + offloaded >= whole,
+            alone=usable + offloaded >= whole and count >= least_first,
             slot=device.slot,
             delay=round(device.delay * SECOND),
             has_draft=bool(device.draft),
+            least_first=least_first,
         )
 
     return candidate

@@ -93,6 +93,11 @@ class MemoryBudget:
         return 0
 
 
+def least_first_layers(shape: ModelShape, workload: Workload) -> int:
+    """The first stage holds every layer that takes features from the vision tower."""
+    return max(shape.vision.layers, 1) if workload.images and shape.vision else 1
+
+
 def pipeline_kv_blocks(budgets: Iterable[MemoryBudget]) -> int:
     """All stages use the same block tables, so the tightest budget sizes every KV cache."""
     return min((budget.kv_blocks for budget in budgets), default=0)

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from statistics import median_low
 from typing import Any
@@ -27,6 +28,7 @@ from cake_planner.placement.pins import PipelineRequirements, read_pins, without
 from cake_planner.placement.replicas import plan_drafted_replicas, plan_replicas
 from cake_planner.placement.running import with_running
 from cake_planner.placement.split import Plan, StagePlan
+from cake_planner.placement.vision_tower import tower_notes, with_tower
 from cake_planner.schema.names import worker_name
 from cake_planner.schema.quantity import parse_quantity
 from cake_planner.schema.spec import ClusterSpec, PlacementSpec
@@ -73,6 +75,8 @@ class ClusterPlan:
     """How many pipelines have no room for the spec's draft model."""
     hints: Sequence[str] = ()
     """Settings that would be faster. They are shown after the notes."""
+    missing_towers: int = 0
+    """How many pipelines have no room for the model's vision tower."""
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -101,6 +105,7 @@ class ClusterPlan:
                 host_bytes=stage.host_bytes,
                 tensor_parallel=stage.device.ranks * (stage.device.ranks > 1),
                 draft_bytes=stage.draft_bytes,
+                vision_bytes=stage.vision_bytes,
             )
             for number, pipeline in self.pipelines.items()
             for name, stage in pipeline.workers.items()
@@ -129,6 +134,7 @@ def plan_cluster(
     draft: ModelShape | None = None,
     draft_is_optional: bool = False,
     delays: Mapping[str, float] = {},
+    adapter_weights: int = 0,
 ) -> ClusterPlan:
     """Plans as many of `spec.replicas` pipelines as fit, numbered from `pipeline`.
 
@@ -138,12 +144,14 @@ def plan_cluster(
     `known` stands for further nodes, which have not changed since an earlier plan read them.
     `context` is the one that an earlier plan chose, because the spec sets none.
     `draft` is the shape of `spec.draft`, and `delays` are the measured ones, by node.
+    `adapter_weights` is the `Workload.adapter_weights` of `spec.adapters`.
     """
     model = spec.model
     settings = model.dtype, model.quantization, model.kv_cache_dtype or "auto"
     load = workload(
         shape, spec.context, spec.concurrency, *settings, None, spec.placement.expert_offload
     )
+    load = replace(load, adapter_weights=adapter_weights)
     check_divisible(shape, load, spec.placement.ranks)
     if draft:
         draft_workload(draft, shape, load)  # This refuses a pair that cannot work.
@@ -203,12 +211,27 @@ def plan_cluster(
                 raise
             return {}, str(error)
 
-    def split_over(devices: Sequence[Device]) -> Splits:
+    def with_any_context(devices: Sequence[Device], load: Workload) -> Splits:
         if spec.context or not shape.caches:
             return split_for(devices, load)
         if context:
             return keep_context(split_for, devices, load, min(context, shape.max_context))
         return choose_context(split_for, devices, load, shape, bool(previous))
+
+    def unmoved(plans: Iterable[Plan]) -> tuple[int, int]:
+        pairs = [[(stage_on(s.device) or StageStatus(), s) for s in plan.stages] for plan in plans]
+        return (
+            sum(all(old.layers == str(new.layers) for old, new in own) for own in pairs),
+            sum(any(old.draft_bytes and new.draft_bytes for old, new in own) for own in pairs),
+        )
+
+    takes_images = bool(shape.vision) and spec.wants_images
+
+    def split_over(devices: Sequence[Device]) -> Splits:
+        split = partial(with_any_context, devices)
+        if not takes_images:
+            return split(load)
+        return with_tower(split, shape, load, unmoved if previous else None, bool(context))
 
     def unless_relied_on(device: Device) -> Device:
         """A card may have been rebuilt with more memory, so a stage that uses that stays."""
@@ -232,8 +255,10 @@ def plan_cluster(
     notes = [*_notes(plans.values(), placement, fleet), *shape.notes]
     undrafted = [n for n, each in pipelines.items() if draft and not each.plan.draft_device]
     notes += [f"pipeline {number} {WITHOUT_DRAFT}" for number in undrafted]
+    towerless = list(tower_notes(shape, load, plans)) if takes_images else []
+    notes += towerless
     hints: list[str] = []
-    if placement.objective == "latency" or placement.ranks > 1:
+    if not shape.pooling and (placement.objective == "latency" or placement.ranks > 1):
         first, *others = (each.plan for each in pipelines.values())
         nodes_used = {stage.device.node for stage in first.stages}
         near = [device for device in doubted if device.node in nodes_used]
@@ -249,12 +274,13 @@ def plan_cluster(
     gone = plans.keys() | {stage.pipeline for stage in taken if stage}
     stale = [s for s in old_stages if s.pipeline in numbers and s.pipeline not in gone]
     skipped = _skipped_status(fleet.skipped)
-    return ClusterPlan(load, pipelines, skipped, notes, stale, inventory, len(undrafted), hints)
+    rest = inventory, len(undrafted), hints, len(towerless)
+    return ClusterPlan(load, pipelines, skipped, notes, stale, *rest)
 
 
 def no_fit(problem: str, fleet: Fleet, placement: PlacementSpec) -> NoFit:
     """Builds the error for too few devices, and adds why the other nodes were skipped."""
-    if not fleet.labelled and not placement.allow_cpu:
+    if not fleet.labelled and not (placement.allow_cpu or placement.cpu_only):
         message = f"{_TURN_ON_DISCOVERY}; to run without GPUs, set placement.allowCPU"
         return NoFit(message, "NoGPULabels", fleet.skipped)
     if fleet.skipped:
@@ -262,7 +288,7 @@ def no_fit(problem: str, fleet: Fleet, placement: PlacementSpec) -> NoFit:
         problem += f"; skipped {missed.node} ({missed.reason})"
         problem += f" and {others} more" * bool(others)
     problem += _held_by(fleet, problem)
-    if not fleet.labelled:
+    if not (fleet.labelled or placement.cpu_only):
         problem += f"; {_TURN_ON_DISCOVERY}"
     return NoFit(problem, "NoFit", fleet.skipped)
 

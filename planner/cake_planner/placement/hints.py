@@ -21,6 +21,8 @@ def tensor_parallel_hints(
     requirements: PipelineRequirements, present: Plan, devices: Sequence[Device], pins: Pins
 ) -> Iterator[str]:
     """`devices` are those of the plan's own nodes that no other pipeline has."""
+    if requirements.load.images:  # Ranks serve no images.
+        return
     ranks, singles = present.stages[0].device.ranks, list(_ungrouped(devices))
     gpus = [device for device in singles if device.kind != "cpu"]
     options = {n: rank_groups(gpus, n) for n in _USUAL_RANKS} | {1: singles}

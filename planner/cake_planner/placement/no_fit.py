@@ -16,7 +16,9 @@ from cake_planner.model.shape import LayerShape, ModelShape
 from cake_planner.model.tensor_parallel import check_divisible
 from cake_planner.placement.candidates import fitting_candidates, search_over, shortlist_of
 from cake_planner.placement.estimates import draft_memory, shape_on
+from cake_planner.schema.spec import NO_IMAGES
 
+WITHOUT_IMAGES = f"{NO_IMAGES} in master.args"
 _VARIANT_GROWTH = 1.03
 """A variant of 4 bits or more takes at most this multiple of its file size in memory."""
 
@@ -55,6 +57,10 @@ def why_no_fit(
     draft = sum(draft_memory(shape, device, workload) for device in shortlist)
     if draft and fits(context, concurrency, on=[replace(d, draft=None) for d in shortlist]):
         remedies.append("no draft model")
+    if (tower := memory.vision_bytes(shape, workload)) and fits(context, concurrency, images=False):
+        remedies.append(f"no images ({WITHOUT_IMAGES})")
+    if (adapters := workload.adapter_weights) and fits(context, concurrency, adapter_weights=0):
+        remedies.append("no adapters")
     if most := _largest(concurrency, lambda n: fits(context, n)):
         remedies.append(f"concurrency {most}")
     if most := _largest(context, lambda n: fits(n, concurrency)):
@@ -63,14 +69,14 @@ def why_no_fit(
         remedies.append(f"context {most} with concurrency 1")
     if workload.dtype == "float32" and fits(context, concurrency, dtype="bfloat16"):
         remedies.append("dtype bfloat16")
-    if shape.caches and fits(context, concurrency, kv_cache_dtype="int8"):
+    if shape.caches and not shape.is_encoder and fits(context, concurrency, kv_cache_dtype="int8"):
         remedies.append("kvCacheDtype int8")
     narrower = () if shape.format else ("int8", "int4")
     if bits := next((b for b in narrower if fits(context, concurrency, quantization=b)), ""):
         remedies.append(f"quantization {bits}")
     if shape.has_experts and fits(context, concurrency, expert_offload=True):
         remedies.append("expertOffload")
-    weights = memory.weight_bytes(shape, workload, whole)
+    weights = memory.weight_bytes(shape, replace(workload, images=False, adapter_weights=0), whole)
     for name, size in shape.smaller_variants:
         if fits(
             context, concurrency, of=_scaled(shape, workload, size * _VARIANT_GROWTH / weights)
@@ -84,11 +90,14 @@ def why_no_fit(
     activations = ranks * memory.activation_bytes(own, workload, whole)
     draft *= ranks  # All ranks hold equal shares, so the others cannot use what the first lacks.
     needed = weights + cache + activations + draft
+    adapters *= memory.DTYPE_BYTES[workload.dtype] * shape.layer_count * ranks
+    weights -= ranks * tower + adapters
+    extras = {"draft model": draft, "vision tower": ranks * tower, "adapters": adapters}
     available = sum(device.usable_bytes * device.ranks for device in devices)
     message = (
         f"the model needs {gib(needed)} (weights {gib(weights)}, KV cache {gib(cache)} for "
         f"context {context} and concurrency {concurrency}, activations {gib(activations)}"
-        f"{f', draft model {gib(draft)}' * bool(draft)}), and "
+        f"{''.join(f', {name} {gib(size)}' for name, size in extras.items() if size)}), and "
     )
     if not devices:
         return f"{message}no device is usable"
@@ -102,6 +111,7 @@ def why_no_fit(
     elif available >= needed:
         message += ", but layers cannot be divided and each stage has activations of its own"
         message += ", and the draft model must fit beside a stage" * bool(draft)
+        message += ", and the first stage holds the whole vision tower" * bool(tower)
     if remedies:
         return f"{message}; it would fit with {', or with '.join(remedies)}"
     remedy = "add devices or use a smaller model"

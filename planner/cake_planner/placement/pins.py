@@ -12,6 +12,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.memory import Workload, gib
 from cake_planner.model.shape import ModelShape
+from cake_planner.placement.capacity import least_first_layers
 from cake_planner.placement.draft_hosts import (
     beside_each_stage,
     best_plan,
@@ -19,7 +20,7 @@ from cake_planner.placement.draft_hosts import (
     with_draft,
 )
 from cake_planner.placement.estimates import draft_memory, shape_on
-from cake_planner.placement.no_fit import count_of, why_no_fit
+from cake_planner.placement.no_fit import WITHOUT_IMAGES, count_of, why_no_fit
 from cake_planner.placement.replan import Assignment, gaps_between
 from cake_planner.placement.split import Plan, assign, can_hold, fits, plan, size_plan
 from cake_planner.schema.spec import PlacementSpec
@@ -176,7 +177,15 @@ class PipelineRequirements:
         ranks, blocks = max((d.ranks for d in devices), default=1), memory.needed_blocks(self.load)
         need = ranks * memory.stage_bytes(shape_on(self.shape, ranks), self.load, spans, blocks)
         usable, count = ranks * sum(device.usable_bytes for device in devices), count_of(devices)
-        return f"they need {gib(need)} in whole layers, and {gib(usable)} is usable on {count}"
+        tower = ""
+        if spans[0].first == 0 and (size := memory.vision_bytes(self.shape, self.load)):
+            least = least_first_layers(self.shape, self.load)
+            tower = (
+                f", with a vision tower of {gib(size)} beside at least {least} of them unless you "
+                f"put {WITHOUT_IMAGES}"
+            )
+        usage = f"they need {gib(need)} in whole layers{tower}"
+        return f"{usage}, and {gib(usable)} is usable on {count}"
 
 
 def without(devices: Sequence[Device], taken: Assignment) -> list[Device]:

@@ -45,6 +45,8 @@ class Candidate(NamedTuple):
     delay: int = 0
     """A token crosses the node's link twice: on its way in and on its way out."""
     has_draft: bool = False
+    least_first: int = 1
+    """The fewest layers of a first stage. `as_first` is 0 if fewer fit."""
 
     @property
     def traits(self) -> tuple[object, ...]:
@@ -56,7 +58,7 @@ class Candidate(NamedTuple):
         plain, with_head = limit // self.layer_time, (limit - self.head_time) // self.layer_time
         return Candidate(
             *self[:4],
-            min(self.as_first, plain),
+            min(self.as_first, plain) * (plain >= self.least_first),
             min(self.as_middle, plain),
             min(self.as_last, max(with_head, 0)),
             self.alone and with_head >= layers,
@@ -89,8 +91,9 @@ class SplitSearch:
             ((own, _cheapest_ends(own, lambda host: host.slot)) for own in _by_node(hosts)),
         )
         for group, ends in attempts:
-            if ends and max(self.min_stages, 2) <= min(len(group), self.layers):
-                middle = [host for host in group if host not in ends][: self.layers - 2]
+            most = self.layers + 1 - ends[0].least_first if ends else 0
+            if ends and max(self.min_stages, 2) <= min(len(group), most):
+                middle = [host for host in group if host not in ends][: most - 2]
                 order = [ends[0], *middle, ends[1]]
                 if sum(capacities(order)) >= self.layers and self._is_allowed(order):
                     return order
@@ -132,8 +135,8 @@ class SplitSearch:
         memory."""
         if len(order) == 1:
             return [self.layers]
-        counts, room = [1] * len(order), capacities(order)
-        for _ in range(self.layers - len(order)):
+        counts, room = least_layers(order), capacities(order)
+        for _ in range(self.layers - sum(counts)):
             _, _, stage = min(
                 (host.layer_time, (counts[stage] + 0.5) / host.memory, stage)
                 for stage, host in enumerate(order)
@@ -150,21 +153,23 @@ class SplitSearch:
 
     def _score(self, order: Order) -> tuple[float, int]:
         room = [self.layers * order[0].alone] if len(order) == 1 else capacities(order)
-        return self._time(order, room) + order[-1].head_time, -sum(h.memory for h in order)
+        time = self._time(order, room, least_layers(order))
+        return time + order[-1].head_time, -sum(h.memory for h in order)
 
     def _bound(self, chosen: Order) -> tuple[float, int]:
         """A lower bound on the score of any order of these candidates."""
-        time = self._time(chosen, [host.as_middle for host in chosen])
+        time = self._time(chosen, [host.as_middle for host in chosen], [1] * len(chosen))
         return time + min(h.head_time for h in chosen), -sum(h.memory for h in chosen)
 
-    def _time(self, hosts: Order, room: list[int]) -> float:
-        if sum(room) < self.layers or not all(room):
+    def _time(self, hosts: Order, room: list[int], least: list[int]) -> float:
+        if not (sum(least) <= self.layers <= sum(room) and all(room)):
             return float("inf")
-        time, spare = hop_time([host.node for host in hosts]), self.layers - len(hosts)
+        time, spare = hop_time([host.node for host in hosts]), self.layers - sum(least)
         time += 2 * sum({host.node: host.delay for host in hosts}.values())
-        for layer_time, most in sorted(zip((h.layer_time for h in hosts), room, strict=True)):
-            extra = min(most - 1, spare)
-            time, spare = time + (1 + extra) * layer_time, spare - extra
+        stages = zip((host.layer_time for host in hosts), room, least, strict=True)
+        for layer_time, most, fewest in sorted(stages):
+            extra = min(most - fewest, spare)
+            time, spare = time + (fewest + extra) * layer_time, spare - extra
         return time
 
     def _selections(self, hosts: list[Candidate]) -> Iterator[Order]:
@@ -199,6 +204,9 @@ class SplitSearch:
                 rankings.append([host for host in ranking if host.layer_time <= floor])
         if any(host.delay for host in hosts):
             rankings += [sorted(ranking, key=lambda host: host.delay) for ranking in rankings]
+        # Beside a vision tower, perhaps none of the fastest can be the first stage.
+        if hosts and not hosts[0].as_first and (first := next(filter(_can_lead, hosts), None)):
+            rankings += [[first, *(h for h in ranking if h is not first)] for ranking in rankings]
         drafting = [host for host in hosts if host.has_draft]
         rankings = [drafting + [h for h in ranking if not h.has_draft] for ranking in rankings]
         for leaders in {tuple(ranking[: self.layers]) for ranking in rankings}:
@@ -219,10 +227,18 @@ def capacities(order: Order) -> list[int]:
     return [order[0].as_first, *(host.as_middle for host in order[1:-1]), order[-1].as_last]
 
 
+def least_layers(order: Order) -> list[int]:
+    return [order[0].least_first, *[1] * (len(order) - 1)]
+
+
 def hop_time(nodes: Sequence[str]) -> int:
     """The time of all hops between stages on these nodes, if each node's stages are adjacent."""
     crossings = len(set(nodes)) - 1
     return crossings * NETWORK_HOP + (len(nodes) - 1 - crossings) * LOCAL_HOP
+
+
+def _can_lead(host: Candidate) -> bool:
+    return bool(host.as_first)
 
 
 def _fastest_first(host: Candidate) -> tuple[int, int, str, int]:
@@ -268,6 +284,8 @@ def _orders(chosen: Order) -> Iterator[Order]:
         ends = [host for group in equals for host in group[: 1 + one_node]]
     else:
         ends = [chosen[0], chosen[-1], *heapq.nsmallest(_ENDS // 2, chosen, _fastest_first)]
+        if not any(map(_can_lead, ends)):
+            ends.append(max(chosen, key=lambda host: host.as_first))
     for first, last in product(ends, ends):
         if first is not last and (one_node or first.node != last.node):
             yield [first, *(h for h in chosen if h is not first and h is not last), last]

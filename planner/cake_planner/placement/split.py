@@ -12,7 +12,7 @@ from cake_planner.model import memory
 from cake_planner.model.memory import Workload
 from cake_planner.model.shape import ModelShape
 from cake_planner.placement.candidates import fitting_candidates, search_over, shortlist_of
-from cake_planner.placement.capacity import MemoryBudget, pipeline_kv_blocks
+from cake_planner.placement.capacity import MemoryBudget, least_first_layers, pipeline_kv_blocks
 from cake_planner.placement.estimates import (
     all_reduce_seconds,
     draft_memory,
@@ -54,6 +54,8 @@ class StagePlan:
     draft_bytes: int = 0
     draft_seconds: float = 0.0
     """The draft model's time for each pass through the pipeline."""
+    vision_bytes: int = 0
+    """The vision tower's part of `weight_bytes`."""
 
     @property
     def used_bytes(self) -> int:
@@ -220,6 +222,7 @@ def size_plan(shape: ModelShape, workload: Workload, assignment: Assignment) -> 
             sum(offloaded.values()),
             draft_memory(shape, device, workload),
             draft_seconds(shape, device, workload),
+            memory.vision_bytes(own, workload) * (layers.first == 0),
         )
 
     return Plan(tuple(stage(*pair) for pair in assignment), blocks, workload=workload)
@@ -252,7 +255,8 @@ def stage_budget(
 
 
 def _holds(shape: ModelShape, workload: Workload, device: Device, layers: LayerRange) -> bool:
-    return stage_budget(shape, workload, device, layers).fits
+    is_long_enough = layers.first > 0 or len(layers) >= least_first_layers(shape, workload)
+    return is_long_enough and stage_budget(shape, workload, device, layers).fits
 
 
 def _in_runs(order: Sequence[Device], counts: Sequence[int], first: int = 0) -> Assignment:

@@ -8,11 +8,13 @@ import msgspec.inspect
 from msgspec import Meta, field
 
 from cake_planner.errors import CakeError
+from cake_planner.model.adapters import MAX_ADAPTERS, NAME_PATTERN
 
 GROUP = "cakecluster.io"
 API_VERSION = f"{GROUP}/v1alpha1"
 KIND = "CakeCluster"
-MAX_ADAPTERS = 32
+NO_IMAGES = "--no-images"
+"""The flag in `master.args` that keeps the vision tower out of the plan."""
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -162,13 +164,17 @@ class AdapterSpec(SpecSection, frozen=True):
 
     def __post_init__(self) -> None:
         require(
-            re.fullmatch(r"\w[\w.-]{0,62}", self.name, re.ASCII),
-            "name an adapter with at most 63 letters, digits, dots, dashes and underscores",
+            re.fullmatch(NAME_PATTERN, self.name),
+            "name an adapter with a letter or digit, and up to 62 more of those or of ._:/-",
+        )
+        require(
+            f"{self.revision}{self.sub_path}".isprintable(),
+            "write an adapter's revision and subPath on one line",
         )
         if self.sub_path is None:
             require(self.id, "give an adapter a Hub id, or a subPath on the model's volume")
             require(
-                is_hub_id(self.id or "") and ":" not in (self.id or ""),
+                is_hub_id(self.id or "") and re.fullmatch("[^:]+/[^:]+", self.id or ""),
                 "write a Hub id such as org/sql-lora; for a folder, use subPath",
             )
             return
@@ -213,6 +219,7 @@ class PlacementSpec(SpecSection, frozen=True):
     expert_offload: bool = False
     tensor_parallel: Annotated[int, Meta(ge=1, le=64)] | None = None
     """The CRD has no default, which would change the placement's digest in every cluster."""
+    cpu_only: bool = False
 
     @property
     def ranks(self) -> int:
@@ -375,6 +382,15 @@ class ClusterSpec(SpecSection, frozen=True):
             any(source and source.id for source in sources) or not self.model.token_secret_ref,
             "a volume needs no Hub token; remove model.tokenSecretRef",
         )
+        require(
+            not (self.placement.cpu_only and (self.scale_up or self.placement.expert_offload)),
+            "placement.cpuOnly takes no GPU; remove scaleUp and placement.expertOffload",
+        )
+
+    @property
+    def wants_images(self) -> bool:
+        """Whether plans count the vision tower, if the model has one. Ranks serve no images."""
+        return NO_IMAGES not in self.master.args and self.placement.ranks == 1
 
 
 Spec = TypeVar("Spec", bound=SpecSection)

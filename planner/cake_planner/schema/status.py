@@ -67,10 +67,23 @@ class StageStatus(StatusSection, frozen=True):
     """The stage's GPUs, or its processes on a CPU, if several. The sizes are those of one."""
     draft_bytes: int = 0
     """The draft model's part of `used_bytes`, on the stage that has it."""
+    vision_bytes: int = 0
+    """The vision tower's part of `used_bytes`, on a first stage that has room for it."""
 
     @property
     def ranks(self) -> int:
         return self.tensor_parallel or 1
+
+
+class AdapterStatus(StatusSection, frozen=True):
+    """An entry of `spec.adapters`, with what the inspection has found."""
+
+    name: str
+    id: str = ""
+    revision: str = ""
+    sub_path: str = ""
+    commit: str = ""
+    rank: int = 0
 
 
 class InspectionStatus(StatusSection, frozen=True):
@@ -83,6 +96,8 @@ class InspectionStatus(StatusSection, frozen=True):
     draft_source: str = ""
     draft: dict[str, Any] = {}
     """Like `source` and `shape`, for the draft model."""
+    adapters: list[AdapterStatus] = []
+    adapter_weights: int = 0
 
 
 class RuntimeImageStatus(StatusSection, frozen=True, omit_defaults=False):
@@ -176,6 +191,14 @@ class ClusterStatus(ResourceStatus, frozen=True):
     keyed: bool = False
     """Whether the masters last reported an API key that the spec does not show."""
     links: list[LinkStatus] = []
+    adapters: list[AdapterStatus] = []
+    """Those that the plan has room for. They stay while an edit of the spec's is refused."""
+    adapter_weights: int = 0
+    """Their `Workload.adapter_weights`."""
+    task: str = ""
+    """`embed` or `rerank`, for a model that generates no text."""
+    images: bool = False
+    """Whether every master that serves takes images."""
 
 
 class GatewayModel(StatusSection, frozen=True):

@@ -106,14 +106,15 @@ class Backend:
         for name, layer in parts.items():
             if adapters and name.startswith("model.layers."):
                 stock, cuts = self.meta_model.module(name), self._cuts.get(name, {})
-                own = LayerAdapters(name, stock, adapters, cuts, self.place_lora)
+                own = LayerAdapters(name, stock, adapters, cuts, self)
                 if isinstance(layer, DecoderLayer):
                     adapted[name] = own.described(layer)
                 else:
-                    self._lora_hooks += own.hook(layer, self.add_lora)
+                    self._lora_hooks += own.hook(layer)
         return adapted
 
     def place_lora(self, lora: Lora) -> Lora:
+        """Moves a stack of float32 adapters to the device, in the form that `add_lora` takes."""
         return Lora(self.place(lora.a, self.dtype), self.place(lora.b, self.dtype), lora.bounds)
 
     def segment(

@@ -26,6 +26,7 @@ from cake_runtime.model.long_rope import long_frequencies
 from cake_runtime.model.matrix import Matrix
 from cake_runtime.model.meta_model import EMBEDDING, NORM, MetaModel, layer_name
 from cake_runtime.model.projections import fused_projections
+from cake_runtime.model.vision.mrope import rope_axes
 from cake_runtime.model.weights import MatrixSource, Weights
 
 # A layer's norms before and after the attention, and before and after the MLP.
@@ -163,13 +164,17 @@ class _LayerLoader:
         by_kind = isinstance(rotary.rope_type, dict)
         kind = f"{self._config.layer_types[attention.layer_idx]}_" if by_kind else ""
         growth = self._config.rope_parameters if family == "ministral3" else {}
+        frequencies, axes = getattr(rotary, f"{kind}inv_freq"), None
+        if sections := self._meta_model.rope_sections:
+            axes = self._backend.place(rope_axes(sections, len(frequencies)), torch.int32)
         return Rope(
-            frequencies=self._backend.place(getattr(rotary, f"{kind}inv_freq"), torch.float32),
+            frequencies=self._backend.place(frequencies, torch.float32),
             gain=float(getattr(rotary, f"{kind}attention_scaling")),
             interleaved=family in _INTERLEAVED_ROPE,
             long_frequencies=None if long is None else self._backend.place(long, torch.float32),
             query_growth=float(growth.get("llama_4_scaling_beta", 0)),
             period=growth.get("original_max_position_embeddings", 1),
+            axes=axes,
         )
 
     def _mlp(self) -> Mlp:

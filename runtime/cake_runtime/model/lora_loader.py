@@ -1,10 +1,10 @@
 """Stacks LoRA adapters for one layer, and attaches them to a described or a stock layer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,21 @@ from torch.utils.hooks import RemovableHandle
 
 from cake_planner.errors import CakeError
 from cake_runtime.model.decoder import DecoderLayer, LayerLoras, Lora
+from cake_runtime.model.latent_attention import ExpansionLora, LatentAttention
 from cake_runtime.model.lora import Adapter, AddLora, LoraWeights
 from cake_runtime.model.projections import fused_projections, linears_of
 from cake_runtime.model.tensor_parallel.weights import Cut
 
 _RANK_MULTIPLE = 8
-_UNSERVED = {"experts", "gate", "router", "kv_b_proj"}
+_UNSERVED = {"experts", "gate", "router"}
+
+
+class LoraBackend(Protocol):
+    add_lora: AddLora
+
+    def place(self, vector: Tensor) -> Tensor: ...
+
+    def place_lora(self, lora: Lora) -> Lora: ...
 
 
 def check_in_layers(adapters: Sequence[Adapter]) -> None:
@@ -35,11 +44,11 @@ class LayerAdapters:
         stock: nn.Module,
         adapters: Sequence[Adapter],
         cuts: Mapping[str, Cut],
-        place: Callable[[Lora], Lora],
+        backend: LoraBackend,
     ) -> None:
-        """`stock` is the meta model's layer. `place` moves a stack to the backend's device."""
-        self._stock, self._count, self._cuts, self._place = stock, len(adapters), cuts, place
-        self._linears = linears_of(stock)
+        """`stock` is the meta model's layer."""
+        self._stock, self._cuts, self._backend = stock, cuts, backend
+        self._count, self._linears = len(adapters), linears_of(stock)
         self._updates: dict[str, dict[int, LoraWeights]] = {}
         """By the module's path, and then by the adapter's index."""
         for index, adapter in enumerate(adapters):
@@ -49,19 +58,29 @@ class LayerAdapters:
                     self._updates.setdefault(path, {})[index] = update
 
     def described(self, layer: DecoderLayer) -> DecoderLayer:
-        fused = fused_projections(self._stock).items()
-        loras = {name: self._stack(paths) for name, paths in fused if self._updates.keys() & paths}
+        loras = {
+            matrix: self._backend.place_lora(self._stack(paths))
+            for matrix, paths in fused_projections(self._stock).items()
+            if self._updates.keys() & paths
+        }
         return replace(layer, loras=LayerLoras(**loras))
 
-    def hook(self, layer: nn.Module, add_lora: AddLora) -> list[RemovableHandle]:
+    def hook(self, layer: nn.Module) -> list[RemovableHandle]:
         """Makes a stock layer apply the adapters, until the handles are removed."""
         if not self._updates:
             return []
-        hooks = _StockHooks(add_lora)
+        backend = self._backend
+        hooks = _StockHooks(backend.add_lora)
         handles = [layer.register_forward_pre_hook(hooks.before_layer, with_kwargs=True)]
         for wrapped_path, module in layer.named_modules():
-            if (path := wrapped_path.replace(".stock.", ".")) in self._updates:
-                hook = partial(hooks.after_linear, self._stack([path]))
+            path = wrapped_path.replace(".stock.", ".")
+            if isinstance(module, LatentAttention) and f"{path}.kv_b_proj" in self._updates:
+                stack = self._stack([f"{path}.kv_b_proj"])
+                lora = ExpansionLora(stack, module.stock.num_heads, backend.place)
+                passing = partial(_pass_lora, lora)
+                handles.append(module.register_forward_pre_hook(passing, with_kwargs=True))
+            elif path in self._updates and not path.endswith(".kv_b_proj"):
+                hook = partial(hooks.after_linear, backend.place_lora(self._stack([path])))
                 # It must come before any sum over the ranks.
                 handles.append(module.register_forward_hook(hook, prepend=True))
         return handles
@@ -93,7 +112,7 @@ class LayerAdapters:
             for index, update in own.items():
                 a[index, place, : len(update.a)] = cut.own_columns(update.a)
                 b[index, features, : len(update.a)] = cut.own_rows(update.b)
-        return self._place(Lora(a, b, bounds))
+        return Lora(a, b, bounds)
 
 
 class _StockHooks:
@@ -112,6 +131,10 @@ class _StockHooks:
             inputs = args[0].contiguous().view(rows, -1)
             self._add_lora(lora, inputs, out.view(rows, -1), self._adapters)
         return out
+
+
+def _pass_lora(lora: ExpansionLora, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    return args, kwargs | {"lora": lora}
 
 
 def _unserved(name: str) -> CakeError:

@@ -17,7 +17,7 @@ from tests.runtime import tiny
 PROMPTS = tiny.random_prompts(40, 5, 33, 24)
 NUMBERS = 1, 0, 2, 1
 """The adapter of each prompt."""
-_ROUTERS = {"gate", "router", "kv_b_proj"}
+_ROUTERS = {"gate", "router"}
 
 
 def servable(model):

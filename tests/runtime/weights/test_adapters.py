@@ -22,8 +22,6 @@ from cake_planner.model.shape import Inspection
 from cake_runtime.__main__ import _commands
 from cake_runtime.cli.options import MasterOptions
 from cake_runtime.link.messages import Assignment, BadFrame, Hop, decode, encode
-from cake_runtime.model.backend import Backend
-from cake_runtime.model.stage import Stage
 from cake_runtime.weights import adapters as served
 from cake_runtime.weights.origins import ByteRange
 from cake_runtime.weights.source import CheckpointWeights
@@ -245,9 +243,8 @@ def test_the_memory_that_is_set_aside_holds_the_padded_stacks(model, base, tmp_p
     config, checkpoint = config_of(base, wide, narrow), read_model(base)
     opened = OpenCheckpoint(checkpoint, CheckpointWeights(base, checkpoint))
     opened.weights.fetch(config.shape.parts(ALL))
-    stage = Stage(
-        Backend(opened.meta_model, torch.device("cpu"), torch.float32, "none"), opened.tensors
-    )
+    assign = Assignment((0, 0), [], config.workload, 4, eager=False)
+    stage = opened.open_stage(assign, torch.device("cpu"))
     stage.hold(ALL, 4)
     loras = stage.backend.with_adapters(stage._parts, fetched(config))["model.layers.0"].loras
     numbers = sum(lora.a.numel() + lora.b.numel() for lora in (loras.qkv, loras.up))

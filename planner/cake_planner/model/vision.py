@@ -36,7 +36,7 @@ _RENAMED = {
 _UNIFIED_PROJECTION = {
     "embed_vision.embedding_projection.": "embed_vision.multimodal_embedder.embedding_projection."
 }
-_HIDDEN_COPIES, _MLP_COPIES = 14, 3
+_HIDDEN_COPIES, _MLP_COPIES = 8, 3
 """How many tensors of each width a layer holds at once, with attention's and RoPE's temporaries."""
 
 
@@ -65,7 +65,7 @@ class _Sizes(msgspec.Struct, frozen=True):
 class _Family(NamedTuple):
     defaults: _Sizes
     """Those of transformers."""
-    masks: float = 0
+    masks: int = 0
     """How many numbers its attention mask takes for each pair of patches."""
 
 
@@ -74,7 +74,7 @@ _QWEN3_VL = _Family(_Sizes(1152, 4304, 16, deepstack_visual_indexes=(8, 16, 24))
 _SMOLVLM = _Family(_Sizes(1152, 3072, 32, 224))
 VISION_FAMILIES = {
     "gemma3": _Family(_Sizes(768, 3072, 16, 224)),
-    "gemma4": _Family(_Sizes(768, 3072, 16), masks=1.5),
+    "gemma4": _Family(_Sizes(768, 3072, 16)),
     "gemma4_unified": _Family(_Sizes(1, 1, 16, mm_embed_dim=3840)),
     "idefics3": _SMOLVLM,
     "mistral3": _Family(_Sizes(1024, 4096, 14, 1540), masks=2),
@@ -125,9 +125,7 @@ def max_patches(config: Mapping[str, Any]) -> int:
     square = (sizes.image_size // sizes.patch_size) ** 2
     if family in TILED:
         return max(square, TILE_PATCHES)
-    # Each patch of the unified model is a token, and takes the place of several small ones.
-    pooled = sizes.pooling_kernel_size**2 if family == "gemma4_unified" else 1
-    return MAX_PATCHES // pooled
+    return MAX_PATCHES // _joined_patches(family, sizes)
 
 
 def rope_sections(config: Mapping[str, Any]) -> tuple[int, ...]:
@@ -151,15 +149,15 @@ def _vision_shape(checkpoint: Checkpoint) -> VisionShape:
     if not all(tensor.file for tensor in tensors.values()):
         raise CakeError("the bundle lacks the vision tower; run `cake split` again")
     text, sizes, patches = text_config(config), _sizes(config), max_patches(config)
-    if patches > MAX_PATCHES:
-        raise CakeError(f"the vision tower takes over {MAX_PATCHES} patches; use another model")
+    if not 0 < patches <= MAX_PATCHES or (family in TILED and sizes.image_size < sizes.patch_size):
+        raise CakeError(f"the vision tower must take 1 to {MAX_PATCHES} patches; use another model")
     counts = {name: math.prod(shape) for name, shape in _shapes(tensors, text).items()}
     deepstack = sizes.deepstack_visual_indexes if family.startswith("qwen3_vl") else ()
     layers, hidden = 1 + len(deepstack), max(sizes.hidden_size, sizes.mm_embed_dim)
-    # A Qwen patch holds two frames, and is there as bytes and twice as floats.
-    pixels = 3 * sizes.patch_size**2 * (MAX_PATCHES // patches if "unified" in family else 2)
+    # Qwen gives each patch twice, as two frames. Scaling and normalising the pixels copies them.
+    pixels = 3 * sizes.patch_size**2 * max(2, _joined_patches(family, sizes))
     each_patch = _HIDDEN_COPIES * hidden + _MLP_COPIES * sizes.intermediate_size + 3 * pixels
-    mask = int(VISION_FAMILIES[family].masks * patches**2)
+    mask = VISION_FAMILIES[family].masks * patches**2
     # Features are in the cache, in the tower's output and in the batch.
     features = 3 * KEPT_TOKENS * layers * _text_width(checkpoint)
     # A CPU widens one matrix at a time, and holds every table in float32.
@@ -176,6 +174,11 @@ def _sizes(config: Mapping[str, Any]) -> _Sizes:
         raise CakeError(
             f"vision_config in config.json is malformed ({error}); restore the original file"
         ) from None
+
+
+def _joined_patches(family: str, sizes: _Sizes) -> int:
+    """How many patches the image processor joins into one."""
+    return sizes.pooling_kernel_size**2 if family == "gemma4_unified" else 1
 
 
 def _shapes(tensors: Mapping[str, TensorInfo], text: Mapping[str, Any]) -> dict[str, Shape]:

@@ -1,5 +1,6 @@
 """Finds the image features of a batch's rows. An image that chunks cut is encoded only once."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from cake_runtime.model.errors import is_out_of_memory
 from cake_runtime.model.forward_batch import ImageFeatures
 from cake_runtime.model.vision.inputs import BadImage, read_input, require
 from cake_runtime.model.vision.tower import Tower
+
+log = logging.getLogger(__name__)
 
 
 class _Encoded(NamedTuple):
@@ -34,13 +37,8 @@ class ImageEncoder:
         for index, chunk in enumerate(chunks):
             try:
                 pieces += (_within(chunk, row, *pair) for pair in self._encode(chunk.images))
-            except BadImage as error:
-                raise ChunkFailed(f"an image cannot be read: {error}", index) from None
-            except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                message = "the device ran out of memory for an image; send a smaller one"
-                raise ChunkFailed(message, index) from None
+            except Exception as error:
+                raise ChunkFailed(_cause(error), index) from None
             row += len(chunk.tokens)
         if not any(len(piece.rows) for piece in pieces):
             return None
@@ -67,6 +65,15 @@ class ImageEncoder:
                 require(finite, "its features are not finite; use --dtype bfloat16 or float32")
                 self._recent[span.digest] = encoded = _Encoded(features, own.is_feature)
                 yield span, encoded
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, BadImage):
+        return f"an image cannot be read: {error}"
+    if is_out_of_memory(error):
+        return "the device ran out of memory for an image; send a smaller one"
+    log.error("The vision tower failed", exc_info=error)
+    return f"the vision tower failed on an image ({type(error).__name__}); see the worker's log"
 
 
 def _within(chunk: Chunk, row: int, span: ImageSpan, encoded: _Encoded) -> ImageFeatures:

@@ -191,8 +191,9 @@ def test_damaged_data_names_its_chunk(first_stage, data):
         stage.forward(layers, [replace(chunk, images=[replace(chunk.images[0], data=data)])], None)
 
 
-def test_an_image_that_exhausts_the_device_names_its_chunk(first_stage, monkeypatch):
+@pytest.mark.parametrize(("size", "words"), [(2**60, "out of memory"), (-1, "tower failed")])
+def test_a_failure_in_the_tower_names_its_chunk(first_stage, monkeypatch, size, words):
     stage, layers = first_stage("gemma3")
-    monkeypatch.setattr(Tower, "encode", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(ChunkFailed, match="out of memory"):
+    monkeypatch.setattr(Tower, "encode", lambda *_: torch.empty(size, dtype=torch.uint8))
+    with pytest.raises(ChunkFailed, match=words):
         stage.forward(layers, [*cases.prompt_of("gemma3", (0, 0, 9)).chunks(99, [1, 2], 1)], None)

@@ -11,7 +11,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -46,6 +46,10 @@ class Stream:
 
     def tokens_by(self, moment: float) -> int:
         return max((tokens for at, tokens in self.progress if at <= moment), default=0)
+
+    @property
+    def model(self) -> str:
+        return json.loads(self.events[0][1])["model"]
 
     @property
     def text(self) -> str:
@@ -145,14 +149,17 @@ class Server:
         words = self._tokenizer.encode(REAL_TEXT[variant * 997 :][: tokens * 8])
         return self._tokenizer.decode(words[: tokens - self._template_tokens()]) + _LONG_ANSWER
 
-    def ask(self, prompts: list[str], max_tokens: int, **fields: object) -> list[Stream]:
-        """Sends the prompts at once. `fields` go into each request's body."""
+    def ask(
+        self, prompts: list[str], max_tokens: int, models: Sequence[str] = (), **fields: object
+    ) -> list[Stream]:
+        """Sends the prompts at once, each to its own of `models`. `fields` go into every body."""
         fields["max_tokens"] = max_tokens
+        bodies = [fields | {"model": model} for model in models] or [fields] * len(prompts)
 
         async def all_at_once() -> list[Stream]:
             connector, no_timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
             async with aiohttp.ClientSession(connector=connector, timeout=no_timeout) as http:
-                return await asyncio.gather(*(self._stream(http, p, fields) for p in prompts))
+                return await asyncio.gather(*map(partial(self._stream, http), prompts, bodies))
 
         return asyncio.run(all_at_once())
 
@@ -172,10 +179,10 @@ class Server:
         return [self.ask_counted(prompt, max_tokens) for prompt in prompts]
 
     def ask_concurrently(
-        self, streams: int, prompt: int = PROMPT, steps: int = STEPS
+        self, streams: int, prompt: int = PROMPT, steps: int = STEPS, models: Sequence[str] = ()
     ) -> list[Stream]:
         prompts = [self.prompt(prompt, index) for index in range(streams)]
-        return self.ask(prompts, 1 + steps, stream_options=_COUNTED)
+        return self.ask(prompts, 1 + steps, models, stream_options=_COUNTED)
 
     def decode(self, streams: int, prompt: int = PROMPT) -> float:
         return concurrent_rate(self.ask_concurrently(streams, prompt))

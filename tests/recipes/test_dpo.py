@@ -40,7 +40,10 @@ def test_the_loss_falls_on_rows_that_were_held_out(trained):
 
 def test_the_weights_have_the_same_permissions_as_the_config(trained):
     folder = Path(trained.args.output_dir)
-    assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode
+    files = folder / "config.json", *folder.glob("adapter/*.safetensors")
+    assert {file.stat().st_mode for file in files} == {
+        (folder / "model.safetensors").stat().st_mode
+    }
 
 
 async def test_the_saved_model_is_served_on_two_workers(trained, tmp_path):

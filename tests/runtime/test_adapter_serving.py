@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from functools import partial
 
 import openai
 import pytest
@@ -10,10 +11,13 @@ import tokenizers
 import torch
 from transformers import AutoModelForCausalLM
 
+from cake_planner.layers import LayerRange
 from cake_planner.model.hub import read_model
 from cake_recipes import dpo
 from cake_runtime.api.text.tokenizer import Tokenizer
+from cake_runtime.batch import Chunk
 from cake_runtime.cli.options import MasterOptions
+from cake_runtime.link.messages import Assignment, Forward, Hop, Loaded, Sampled
 from cake_runtime.master.weight_server import WeightServer
 from cake_runtime.model import stage
 from cake_runtime.weights.adapters import StoredLayer
@@ -21,10 +25,14 @@ from tests.recipes import toys
 from tests.runtime.cli.test_commands import free_address, running, wait_for
 from tests.runtime.peft_adapters import merged, save_adapter
 from tests.runtime.rig import OwnDevice, until
+from tests.runtime.tiny import greedy
+from tests.runtime.worker import test_card_processes as cards
 
 PROMPT = " ".join(toys.TOPICS * 6)
 ONLY_WORDS = dict.fromkeys("0123", -100)
 SPLIT = {"a": "0", "b": "1"}
+
+model, worker = cards.model, cards.worker
 
 
 @pytest.fixture(scope="module")
@@ -194,3 +202,21 @@ def test_a_manifest_serves_an_adapter_beside_the_weights_on_two_processes(
         with openai.OpenAI(base_url=f"http://{api}/v1", api_key="none", max_retries=0) as client:
             for name in "dpo", "tested":
                 check(ask(client, name), references)
+
+
+@pytest.mark.parametrize("worker", [["--device=cpu,cpu"]], indirect=True)
+async def test_a_card_in_a_child_process_fetches_its_adapter(worker, model, tmp_path):
+    folder = save_adapter(model, tmp_path / "adapter", lora_alpha=32)
+    settings = MasterOptions(adapter=[f"a={folder}"], context=64)
+    config = settings.serving_config(read_model(str(tmp_path / "model")), None, None, 1)
+    worker._weights.session = partial(worker._weights.session, adapters=config.adapters)
+    layers, chunk = LayerRange(0, 3), Chunk(cards.PROMPT, 0, [0], samples=1, adapter=1)
+    shares = [config.adapters[0].share([layers])]
+    async with worker.master("/1") as card:
+        hops = [Hop(layers, "")]
+        card.link.send(Assignment((1, 1), hops, config.workload, 4, True, adapters=shares))
+        await card.next(Loaded)
+        card.link.send(Forward((1, 1), 0, 0, [chunk]))
+        tokens = (await card.next(Sampled)).tokens
+    plain, adapted = (greedy(m, cards.PROMPT, 1)[0] for m in (model, merged(model, folder)))
+    assert tokens == adapted != plain

@@ -258,7 +258,7 @@ spec:
                         maxLength: 63
                         x-kubernetes-validations:
                           - rule: self.matches('^[A-Za-z0-9][A-Za-z0-9._:/-]*$')
-                            message: name an adapter with a letter or digit, and up to 62 more of those or of ._:/-
+                            message: name an adapter with a letter or digit, and up to 62 more letters, digits or ._:/-
                       id:
                         description: A Hub id. It is read with the model's token.
                         type: string

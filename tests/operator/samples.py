@@ -3,7 +3,7 @@
 import msgspec
 
 from cake_operator.clusters.cluster import CakeCluster
-from cake_planner.model.shape import Inspection, LayerShape, ModelShape
+from cake_planner.model.shape import Inspection, LayerShape, ModelShape, VisionShape
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 HUB = {"id": "example/llama-8b"}
@@ -32,6 +32,8 @@ DRAFT = msgspec.structs.replace(
     layer=LayerShape(60817408, 23552, 4096),
     revision="d" * 40,
 )
+WITH_TOWER = msgspec.structs.replace(SHAPE, vision=VisionShape(1 << 29, 1 << 26, layers=4))
+"""The tower takes 1.25 GiB."""
 
 
 def report(**fields):

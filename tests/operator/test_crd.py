@@ -7,6 +7,7 @@ from tests.operator.tools import ROOT
 
 HUB = {"id": "Qwen/Qwen3-32B"}
 FOLDER = {"hostPath": {"path": "/models"}}
+SQL, ON_VOLUME = {"name": "sql", "id": "org/sql-lora"}, {"name": "sql", "subPath": "sql"}
 
 
 def submit(plane, spec, name="chat"):
@@ -61,6 +62,9 @@ def test_defaults(plane):
         volume(nfs={"server": "nas", "path": "/export"}),
         tolerating(operator="Exists"),
         {"replicas": 0},
+        {"adapters": [SQL | {"revision": "v2"}], "placement": {"cpuOnly": True}},
+        volume(**FOLDER) | {"adapters": [SQL, {"name": "dpo-1.0", "subPath": "out/adapter"}]},
+        {"model": {"volume": FOLDER, "tokenSecretRef": {"name": "hf"}}, "adapters": [SQL]},
         {"draft": {"id": "Qwen/Qwen3-0.6B", "revision": "v2"}, "placement": {"tensorParallel": 8}},
         volume(**FOLDER) | {"draft": {"subPath": "small"}},
         {"model": {"volume": FOLDER, "tokenSecretRef": {"name": "hf"}}, "draft": HUB},
@@ -100,6 +104,21 @@ def test_accepted(plane, spec):
         (volume(**FOLDER, subPath="a/../../etc"), "inside the volume"),
         (volume(**FOLDER, subPath="/etc"), "inside the volume"),
         ({"replicas": -1}, "greater than or equal to 0"),
+        ({"adapters": [{"name": "sql"}]}, "give an adapter a Hub id"),
+        ({"adapters": [SQL, SQL]}, "Duplicate value"),
+        ({"adapters": [SQL | {"name": "a=b"}]}, "letters, digits"),
+        ({"adapters": [SQL | {"name": "chat"}]}, "the cluster's own name"),
+        ({"model": {"id": "sql"}, "adapters": [SQL]}, "the model's own name"),
+        ({"adapters": [SQL | {"id": "/models/sql"}]}, "for a folder, use subPath"),
+        ({"adapters": [SQL | {"revision": "a\nb=c/d"}]}, "should match"),
+        ({"adapters": [SQL | {"name": f"a{n}"} for n in range(33)]}, "at most 32"),
+        ({"adapters": [ON_VOLUME]}, "set model.volume, or use its id"),
+        (volume(**FOLDER) | {"adapters": [SQL | ON_VOLUME]}, "remove one"),
+        (volume(**FOLDER) | {"adapters": [ON_VOLUME | {"subPath": "../a"}]}, "inside the volume"),
+        (volume(**FOLDER) | {"adapters": [ON_VOLUME | {"revision": "b"}]}, "no revisions"),
+        ({"master": {"args": ["--adapter=a=b/c"]}}, "use its field"),
+        ({"placement": {"cpuOnly": True}, "scaleUp": {"gpuMemory": "8Gi"}}, "takes no GPU"),
+        ({"placement": {"cpuOnly": True, "expertOffload": True}}, "takes no GPU"),
         ({"draft": {}}, "set draft.id"),
         ({"draft": {"id": "/models/small"}}, "for a folder, use draft.subPath"),
         ({"draft": {"subPath": "small"}}, "set model.volume, or use draft.id"),

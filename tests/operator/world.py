@@ -227,7 +227,7 @@ class World:
         self.set_container(pod, {"waiting": {"reason": "CrashLoopBackOff"}}, lastState=last)
 
     def finish_inspection(self, pod=None, **report):
-        ended = {"exitCode": 0, "message": samples.report(shape=samples.SHAPE, **report)}
+        ended = {"exitCode": 0, "message": samples.report(**{"shape": samples.SHAPE} | report)}
         self.set_container(pod or self.pods("inspect")[0], {"terminated": ended}, phase="Succeeded")
 
     def topology(self, pipeline=0):

@@ -21,13 +21,9 @@ from cake_operator.resources.pods import Image
 from cake_operator.resources.services import shared_objects
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
-from cake_planner.model.memory import MIB
 from cake_planner.placement.cluster import ClusterPlan, PipelinePlan
 from cake_planner.schema.names import topology_name, worker_name
 from cake_planner.schema.status import ClusterStatus, StageStatus
-
-IMAGE_BYTES = 768 * MIB
-"""What a master is assumed to need for decoding images, and for those of its open requests."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +128,7 @@ def _target(
         inspection.feature_level(cluster, observed),
         draft.revision if draft else "",
         inputs.adapters,
-        _master_bytes(inputs),
+        bool(shape.vision) and spec.wants_images,
     )
     pipelines = {
         number: list(
@@ -154,12 +150,6 @@ def _target(
         pipelines,
         lambda n: master(cluster, n, load.context, version, model_is_local, load.kv_cache_tokens),
     )
-
-
-def _master_bytes(inputs: PlanInputs) -> int:
-    """It does not depend on the plan, since a failover must not replace the master."""
-    images = IMAGE_BYTES if inputs.shape.vision and inputs.spec.wants_images else 0
-    return images + 4 * inputs.adapter_weights * inputs.shape.layer_count
 
 
 def _with_surge(

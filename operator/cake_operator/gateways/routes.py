@@ -1,10 +1,12 @@
 """Builds a gateway's routing table from its clusters and their masters' pods. Pure."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from cake_operator.clusters.cluster import CakeCluster
+from cake_operator.clusters.inspection import recorded_shape
 from cake_operator.clusters.observed import Observed
 from cake_operator.gateways.access import ClusterKeys, keys_of
 from cake_operator.gateways.adapter_names import adapter_names
@@ -19,7 +21,9 @@ from cake_operator.kube.kinds import (
     digest,
     name_of,
 )
+from cake_planner.errors import CakeError
 from cake_planner.inventory.occupancy import ENDED
+from cake_planner.schema.master_status import Task
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_planner.schema.spec import KeyRef
 
@@ -94,7 +98,17 @@ def _entry(selected: SelectedCluster, adapters: tuple[str, ...]) -> ModelEntry:
         # After a bad edit, the pods of the last plan still serve and restart.
         failed=is_current and reason in NEEDS_A_PERSON and not status.stages,
         adapters=adapters,
+        task=_task(cluster),
+        images=status.images or any(s.vision_bytes for s in status.stages or status.stopped_stages),
     )
+
+
+def _task(cluster: CakeCluster) -> Task | None:
+    """After an edit of the model, the last inspection no longer tells."""
+    with suppress(CakeError):
+        if shape := recorded_shape(cluster):
+            return shape.pooling.task if shape.pooling else "generate"
+    return None
 
 
 def _backends(selected: SelectedCluster) -> Iterator[BackendEntry]:

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -26,12 +27,13 @@ from cake_operator.plugin.smoketest_jobs import SmoketestSettings
 from cake_planner.errors import CakeError
 from cake_planner.inventory.occupancy import NOTHING_HELD
 from cake_planner.inventory.profiles import Profile
+from cake_planner.model.adapter_reader import adapter_weights, read_adapters
 from cake_planner.model.checkpoint import Checkpoint, read_folder
 from cake_planner.model.hub import read_hub
 from cake_planner.model.shape import ModelShape, model_shape
 from cake_planner.placement.cluster import NoFit, plan_cluster
 from cake_planner.schema.manifest import load_manifest
-from cake_planner.schema.spec import DraftSpec, ModelSpec
+from cake_planner.schema.spec import AdapterSpec, DraftSpec, ModelSpec
 from cake_planner.version import version_option
 
 POLL_SECONDS = 1
@@ -99,6 +101,10 @@ def plan(
         Path | None,
         typer.Option(metavar="DIR", help="Like --model, for the manifest's draft model."),
     ] = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=DIR", help="Like --model, for one of the manifest's adapters."),
+    ] = None,
 ) -> None:
     """Show how a model would be split, and apply nothing. Exits 1 if it does not fit."""
     if nodes and (kubeconfig or context or namespace or operator_namespace):
@@ -118,11 +124,19 @@ def plan(
         )
         for warning in warnings:
             _print_to_stderr(f"warning: {warning}")
-    shape = model_shape(read_folder(model) if model else _read_named_model(cluster.spec.model))
-    small = _draft_shape(cluster.spec.draft, draft)
+    checkpoint = read_folder(model) if model else _read_named_model(cluster.spec.model)
+    shape, small = model_shape(checkpoint), _draft_shape(cluster.spec.draft, draft)
+    adapters = read_adapters(_adapter_arguments(cluster.spec.adapters, adapter or ()), checkpoint)
     try:
         planned = plan_cluster(
-            cluster.spec, shape, fleet, name=cluster.name, held=held, profiles=profiles, draft=small
+            cluster.spec,
+            shape,
+            fleet,
+            name=cluster.name,
+            held=held,
+            profiles=profiles,
+            draft=small,
+            adapter_weights=adapter_weights(adapters, checkpoint),
         )
     except NoFit as error:
         if output is Output.JSON:
@@ -303,6 +317,23 @@ def _draft_shape(draft: DraftSpec | None, copy: Path | None) -> ModelShape | Non
             "the draft model is on a volume, which only pods can read; give a copy with --draft DIR"
         )
     return model_shape(read_hub(draft.id, draft.revision)) if draft and draft.id else None
+
+
+def _adapter_arguments(adapters: Sequence[AdapterSpec], copies: Sequence[str]) -> list[str]:
+    arguments = {
+        each.name: each.id and f"{each.name}={each.id}@{each.revision}" for each in adapters
+    }
+    for copy in copies:
+        if (name := copy.partition("=")[0]) not in arguments:
+            raise CakeError(f"the manifest has no adapter {name!r}; write --adapter NAME=DIR")
+        arguments[name] = copy
+    for name, argument in arguments.items():
+        if not argument:
+            raise CakeError(
+                f"the adapter {name} is on a volume, which only pods can read; give a copy with "
+                f"--adapter {name}=DIR"
+            )
+    return list(filter(None, arguments.values()))
 
 
 def _print_json(**fields: object) -> None:

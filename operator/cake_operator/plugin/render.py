@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from cake_planner.batching import BLOCK_TOKENS
-from cake_planner.model.memory import GIB, gib
+from cake_planner.model.memory import DTYPE_BYTES, GIB, gib
 from cake_planner.model.shape import ModelShape
 from cake_planner.placement.cluster import ClusterPlan
 from cake_planner.placement.split import Plan
@@ -42,6 +42,10 @@ def draft_place(node: str, layers: str, size: int) -> str:
     return f"the draft model takes {gib(size)} on {node}, beside layers {layers}"
 
 
+def tower_place(node: str, size: int) -> str:
+    return f"the vision tower takes {gib(size)} on {node}"
+
+
 def show_plan(console: Console, cluster: Manifest, shape: ModelShape, planned: ClusterPlan) -> None:
     load = planned.workload
     stored = load.dtype if load.quantization == "none" else load.quantization
@@ -49,11 +53,13 @@ def show_plan(console: Console, cluster: Manifest, shape: ModelShape, planned: C
         f"{cluster.name}: {shape.family}, {shape.layer_count} layers in {stored}, "
         f"context {load.context}, concurrency {load.concurrency}"
     )
+    if size := load.adapter_weights * DTYPE_BYTES[load.dtype] * shape.layer_count:
+        title += f", adapters {gib(size)}"
     console.print(plain(title, "bold"), end="\n\n", soft_wrap=True)
     for number, pipeline in planned.pipelines.items():
         if cluster.spec.replicas > 1:
             console.print(plain(f"Pipeline {number}", "bold"))
-        _show_pipeline(console, pipeline.plan)
+        _show_pipeline(console, shape, pipeline.plan)
     if planned.pipelines:
         legend = [plain(f"{mark} {part}  ", style) for part, mark, style in _parts(console)]
         console.print(Text.assemble(*legend, "(sizes in GiB)"), soft_wrap=True)
@@ -63,7 +69,7 @@ def show_plan(console: Console, cluster: Manifest, shape: ModelShape, planned: C
     show_notes(console, [*planned.notes, *planned.hints])
 
 
-def _show_pipeline(console: Console, split: Plan) -> None:
+def _show_pipeline(console: Console, shape: ModelShape, split: Plan) -> None:
     rows = table("NODE", "PRODUCT", "LAYERS", ">WEIGHTS", ">KV", ">FREE", ">MEMORY")
     bars = Table.grid(Column(overflow="fold"), Column(no_wrap=True), padding=(0, 2))
     largest = max(stage.device.memory_bytes for stage in split.stages)
@@ -79,23 +85,34 @@ def _show_pipeline(console: Console, split: Plan) -> None:
         overhead = device.memory_bytes - device.usable_bytes + stage.activation_bytes
         sizes = stage.weight_bytes + stage.draft_bytes, stage.kv_bytes, overhead, free
         bars.add_row(plain(device.node), _bar(console, [width * size / largest for size in sizes]))
-    measured = sum(stage.device.measured for stage in split.stages)
-    basis = f", measured for {measured} of {len(split.stages)} stages" * bool(measured)
-    summary = (
-        f"The KV cache holds {split.kv_blocks * BLOCK_TOKENS:,} tokens. One request gets at best "
-        f"{1 / split.token_seconds:,.1f} tokens/s, estimated from memory bandwidth{basis}."
-    )
+    summary = _capacity(shape, split)
     if (ranks := split.stages[0].device.ranks) > 1:
         summary += f"\nEach stage has {ranks} ranks, and the sizes are those of one."
     for stage in split.stages:
         if stage.host_bytes:
             where = f"{stage.device.node} keeps {gib(stage.host_bytes)} of the experts"
             summary += f"\n{where} of layers {stage.layers} in its host's memory."
+        if stage.vision_bytes:
+            summary += f"\nOf the weights, {tower_place(stage.device.node, stage.vision_bytes)}."
         if stage.draft_bytes:
             place = draft_place(stage.device.node, str(stage.layers), stage.draft_bytes)
             summary += f"\nThe estimate counts no draft tokens; {place}."
     console.print(rows, "", bars, "")
     console.print(*map(plain, summary.splitlines()), sep="\n", end="\n\n", soft_wrap=True)
+
+
+def _capacity(shape: ModelShape, split: Plan) -> str:
+    cache = f"The KV cache holds {split.kv_blocks * BLOCK_TOKENS:,} tokens."
+    if pooling := shape.pooling:
+        result = f"a vector of {pooling.dimensions}" if pooling.task == "embed" else "a score"
+        cache = "It has no KV cache." if pooling.encoder else cache
+        return f"The model gives {result} for each input. {cache}"
+    measured = sum(stage.device.measured for stage in split.stages)
+    basis = f", measured for {measured} of {len(split.stages)} stages" * bool(measured)
+    return (
+        f"{cache} One request gets at best {1 / split.token_seconds:,.1f} tokens/s, estimated from "
+        f"memory bandwidth{basis}."
+    )
 
 
 def _parts(console: Console) -> list[tuple[str, str, str]]:

@@ -20,6 +20,7 @@ from cake_operator.plugin.render import (
     show_notes,
     show_skipped,
     table,
+    tower_place,
 )
 from cake_planner.errors import CakeError
 from cake_planner.model.memory import GIB
@@ -56,6 +57,7 @@ def show_report(console: Console, report: Object) -> None:
     title = f"{report['namespace']}/{report['name']}: {status.phase or 'no status'}"
     if status.endpoint and status.is_true("Ready"):
         title += f" at {status.endpoint}"
+    title += f" ({status.task})" * bool(status.task) + " (takes images)" * status.images
     say(title, "bold")
     for warning in report["warnings"]:
         say(f"Warning: {warning}", "yellow")
@@ -87,6 +89,11 @@ def show_report(console: Console, report: Object) -> None:
         if stage.draft_bytes:
             where = draft_place(stage.node, stage.layers, stage.draft_bytes)
             say(f"Pipeline {stage.pipeline}: {where}")
+        if stage.vision_bytes:
+            say(f"Pipeline {stage.pipeline}: {tower_place(stage.node, stage.vision_bytes)}")
+    for adapter in status.adapters:
+        source = f"{adapter.id} at {adapter.commit[:12]}" if adapter.id else adapter.sub_path
+        say(f"Adapter {adapter.name}: {source}, rank {adapter.rank}")
     for link in status.links:
         if link.delay_milliseconds:
             say(f"The link to {link.node} has a delay of {link.delay_milliseconds} ms")

@@ -1,9 +1,9 @@
 """Builds each pipeline's topology ConfigMap, worker StatefulSets and master Deployment."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -23,8 +23,6 @@ from cake_operator.resources import keys
 from cake_operator.resources.pod_telemetry import with_telemetry
 from cake_operator.resources.pods import (
     CACHE_FOLDER,
-    SMALL_MIB,
-    SMALL_REQUESTS,
     Image,
     adapter_argument,
     draft_argument,
@@ -39,7 +37,6 @@ from cake_operator.resources.pods import (
 from cake_planner.inventory.devices import Device
 from cake_planner.inventory.gpus import GPU
 from cake_planner.inventory.resource_slices import device_requests, is_claimed
-from cake_planner.model.memory import MIB
 from cake_planner.placement.cluster import ClusterPlan
 from cake_planner.placement.split import StagePlan
 from cake_planner.schema.feature_levels import FeatureLevel
@@ -54,6 +51,8 @@ TOPOLOGY_FILE = "topology.yml"
 API_KEY_FOLDER = "/etc/cake-api"
 API_KEY_ENV = {"CAKE_API_KEY_FILE": f"{API_KEY_FOLDER}/keys"}
 UNLIMITED = 2**31 - 1
+IMAGE_REQUESTS: Any = {"requests": {"cpu": "100m", "memory": "1536Mi"}}
+"""The default for a master that decodes images, one at a time, and keeps the latest."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,8 @@ class PipelineVersion:
     feature_level: int = 0
     draft_revision: str = ""
     adapters: Sequence[AdapterStatus] = ()
-    master_bytes: int = 0
-    """The memory that adapters and images add to a master."""
+    decodes_images: bool = False
+    """It does not depend on the plan, since a failover must not replace the master."""
 
     @property
     def secrets(self) -> dict[str, Object | None]:
@@ -214,12 +213,15 @@ def master(
         env, key = API_KEY_ENV, None
     if spec.draft:  # The master's own pod has no room for it, if the plan has none.
         env = env | {"CAKE_LOCAL_DRAFT": "false"}
+    settings = _with_telemetry(cluster, spec.master)
+    if version.decodes_images and not settings.resources:
+        settings = structs.replace(settings, resources=IMAGE_REQUESTS)
     template = pod_template(
         cluster,
         version.image,
         workload=name,
         labels=_pipeline_labels(cluster, pipeline, "master"),
-        settings=_with_memory(_with_telemetry(cluster, spec.master), version.master_bytes),
+        settings=settings,
         tolerations=cluster.verbatim_spec.master.tolerations,
         args=[
             "master",
@@ -278,15 +280,6 @@ def _with_telemetry(cluster: CakeCluster, settings: PodSettings) -> PodSettings:
         msgspec.to_builtins(settings.env), cluster.parsed_spec.telemetry, cluster.uid
     )
     return structs.replace(settings, env=env)
-
-
-def _with_memory(settings: PodSettings, more_bytes: int) -> PodSettings:
-    """Raises the default request. The user's own resources stay as they are."""
-    if settings.resources or not more_bytes:
-        return settings
-    memory = f"{SMALL_MIB + math.ceil(more_bytes / MIB)}Mi"
-    requests: Object = SMALL_REQUESTS["requests"] | {"memory": memory}
-    return structs.replace(settings, resources={"requests": requests})
 
 
 def _pipeline_labels(cluster: CakeCluster, pipeline: int, role: str) -> dict[str, str]:

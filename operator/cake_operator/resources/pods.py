@@ -30,8 +30,7 @@ CACHE_VOLUME = "cache"
 CACHE_MOUNT = "/cache"
 CACHE_FOLDER = f"{CACHE_MOUNT}/cake"
 GPU_TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
-SMALL_MIB = 256
-SMALL_REQUESTS = {"requests": {"cpu": "100m", "memory": f"{SMALL_MIB}Mi"}}
+SMALL_REQUESTS = {"requests": {"cpu": "100m", "memory": "256Mi"}}
 """The default resources, since a pod that requests nothing is the first to be evicted."""
 RANK_MIB = 512
 """The default memory request for each rank of a stage that has several."""

@@ -5,6 +5,8 @@ A gateway may be of another release than the operator, so it ignores fields that
 
 import msgspec
 
+from cake_planner.schema.master_status import Task
+
 
 class BackendEntry(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):
     url: str
@@ -34,6 +36,9 @@ class ModelEntry(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True
     """Whether waiting is useless, so that new requests get `message` at once."""
     adapters: tuple[str, ...] = ()
     """The names of its LoRA adapters, so that a request for one wakes the model."""
+    task: Task | None = None
+    """None while it is unknown. A request for another task is refused, and wakes nothing."""
+    images: bool = False
 
 
 class RoutingTable(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):

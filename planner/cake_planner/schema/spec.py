@@ -8,11 +8,11 @@ import msgspec.inspect
 from msgspec import Meta, field
 
 from cake_planner.errors import CakeError
-from cake_planner.model.adapters import MAX_ADAPTERS, NAME_PATTERN
 
 GROUP = "cakecluster.io"
 API_VERSION = f"{GROUP}/v1alpha1"
 KIND = "CakeCluster"
+MAX_ADAPTERS = 32
 NO_IMAGES = "--no-images"
 """The flag in `master.args` that keeps the vision tower out of the plan."""
 
@@ -164,8 +164,8 @@ class AdapterSpec(SpecSection, frozen=True):
 
     def __post_init__(self) -> None:
         require(
-            re.fullmatch(NAME_PATTERN, self.name),
-            "name an adapter with a letter or digit, and up to 62 more of those or of ._:/-",
+            re.fullmatch("[A-Za-z0-9][A-Za-z0-9._:/-]{0,62}", self.name),
+            "name an adapter with a letter or digit, and up to 62 more letters, digits or ._:/-",
         )
         require(
             f"{self.revision}{self.sub_path}".isprintable(),

@@ -6,12 +6,14 @@ from itertools import combinations, groupby, pairwise, permutations
 import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from cake_planner.errors import CakeError
 from cake_planner.inventory.devices import Device
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.memory import GIB
+from cake_planner.model.vision import VisionShape
 from cake_planner.placement import search
 from cake_planner.placement.replan import moved_layers
 from cake_planner.placement.split import WORTH_STAYING, plan
@@ -44,7 +46,8 @@ def times(shape, load, pairs):
     stages = []
     for device, layers in pairs:
         need = memory.stage_bytes(shape, load, [layers], memory.needed_blocks(load))
-        if need > device.usable_bytes:
+        is_short = load.images and layers.first == 0 and len(layers) < shape.vision.layers
+        if need > device.usable_bytes or is_short:
             return None
         read = len(layers) * memory.layer_bytes(shape, load)
         read += (layers.last == shape.layer_count - 1) * memory.vocabulary_bytes(shape, load)
@@ -91,6 +94,10 @@ def problems(draw):
         gpu(*card, slot) for slot, card in enumerate(draw(st.lists(cards, min_size=2, max_size=5)))
     ]
     load = memory.workload(shape, draw(st.sampled_from([100, 4096, 16384])))
+    if draw(st.booleans()):  # The first stage then costs more, and may need several layers.
+        weights, layers = draw(st.sampled_from([GIB // 8, GIB])), st.integers(1, shape.layer_count)
+        shape = structs.replace(shape, vision=VisionShape(weights, 10**7, draw(layers)))
+        load = replace(load, images=True)
     return shape, load, devices, draw(st.sampled_from([1, 1, 2, 3, 4]))
 
 

@@ -1,0 +1,96 @@
+"""Adapters and a vision tower that come to a cluster that serves."""
+
+import msgspec
+import pytest
+
+from cake_operator.clusters import inspection
+from cake_operator.kube.drift import template_digest
+from cake_planner.model.adapters import AdapterShape
+from cake_planner.model.kv_cache import KVCacheSpec
+from cake_planner.schema.feature_levels import FEATURE_LEVEL
+from tests.operator import samples
+from tests.operator.clusters.simulation import IMAGE, Simulation
+from tests.operator.samples import stored
+
+SHAPE, WITH_TOWER = (
+    msgspec.structs.replace(shape, caches=(KVCacheSpec(8, 128, 128),))
+    for shape in (samples.SHAPE, samples.WITH_TOWER)
+)
+"""With caches, the context takes all the memory that is left."""
+SQL = {"name": "sql", "id": "example/sql"}
+
+
+def inspected(cluster, shape=SHAPE, weights=0):
+    found = [AdapterShape(each["name"], 16, "c" * 40) for each in cluster.spec.get("adapters", ())]
+    status = inspection.status_of(stored(**cluster.spec), shape, IMAGE.name, None, found, weights)
+    cluster.status["inspection"] = msgspec.to_builtins(status)
+    cluster.run()
+
+
+def plan_of(cluster):
+    status, owned = cluster.decision.status, cluster.owned.items()
+    workers = {n: template_digest(item) for (kind, n), item in owned if kind == "StatefulSet"}
+    return [(stage.name, stage.layers) for stage in status.stages], status.context, workers
+
+
+def has_adapter(cluster, number=0):
+    return "--adapter=sql=" in str(cluster.master(number))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_adapter_comes_and_goes_without_an_outage_where_another_pipeline_can_serve(replicas):
+    cluster = Simulation("ab", SHAPE, FEATURE_LEVEL, replicas=replicas)
+    before = plan_of(cluster)
+    cluster.spec["adapters"] = [SQL]
+    inspected(cluster, weights=10**6)
+    assert all(has_adapter(cluster, number) for number in range(replicas))
+    assert plan_of(cluster) == before
+    del cluster.spec["adapters"]
+    cluster.run()
+    assert (has_adapter(cluster), plan_of(cluster), cluster.outages) == (False, before, 0)
+
+
+def test_a_lost_node_is_replaced_while_an_adapter_has_not_passed():
+    cluster = Simulation("ab", SHAPE, FEATURE_LEVEL, adapters=[SQL])
+    inspected(cluster, weights=10**6)
+    master = template_digest(cluster.master())
+    cluster.spec["adapters"] = [SQL, {"name": "typo", "id": "example/typo"}]
+    cluster.change_node("a", unschedulable=True)
+    cluster.run()
+    assert (cluster.serving_nodes(), template_digest(cluster.master())) == (["b"], master)
+    assert cluster.decision.adapters.reason == "Inspecting"
+
+
+def test_a_replan_makes_room_for_adapters_that_the_running_plan_lacks_it_for():
+    cluster = Simulation("ab", SHAPE, FEATURE_LEVEL, rollout={"surge": False})
+    before = plan_of(cluster)
+    cluster.spec["adapters"] = [SQL]
+    inspected(cluster, weights=10**8)
+    assert "`kubectl cake replan`" in str(cluster.decision.adapters)
+    assert (has_adapter(cluster), plan_of(cluster), cluster.outages) == (False, before, 0)
+    del cluster.status["placementDigest"]
+    cluster.run()
+    assert has_adapter(cluster) and cluster.serving_nodes() and not cluster.decision.adapters
+
+
+def test_an_adapter_may_not_have_the_served_name():
+    cluster = Simulation("a", SHAPE, FEATURE_LEVEL, master={"args": ["--served-name=sql"]})
+    cluster.spec["adapters"] = [SQL]
+    inspected(cluster, weights=1)
+    assert "the model's own name" in str(cluster.decision.adapters) and not has_adapter(cluster)
+
+
+@pytest.mark.parametrize(("spec", "has_room"), [({}, False), ({"context": 4096}, True)])
+def test_the_first_report_of_a_tower_changes_no_plan(spec, has_room):
+    cluster = Simulation("ab", SHAPE, FEATURE_LEVEL, **spec)
+    before = plan_of(cluster)
+    inspected(cluster, WITH_TOWER)
+    status = cluster.decision.status
+    assert plan_of(cluster) == before
+    assert bool(status.stages[0].vision_bytes) == has_room
+    assert ("no room for the vision tower (1.25 GiB on a)" in str(status.notes)) != has_room
+
+    del cluster.status["placementDigest"]
+    cluster.run()
+    assert cluster.decision.status.stages[0].vision_bytes
+    assert "vision tower" not in str(cluster.decision.status.notes)

@@ -1,4 +1,4 @@
-"""What a model of each task does, for a client that asks it for something else. No I/O."""
+"""Tells clients what a model of each task does. No I/O."""
 
 from cake_planner.schema.master_status import Task
 from cake_runtime.api.errors import ApiError
@@ -28,3 +28,9 @@ def wrong_task(model: str, task: Task, wanted: Task) -> ApiError:
         "model",
         "wrong_task",
     )
+
+
+def capabilities(task: Task, images: bool) -> list[str]:
+    """In Ollama's words, which have none for a reranker."""
+    own = {"generate": "completion", "embed": "embedding", "rerank": "rerank"}[task]
+    return [own, *["vision"] * images]

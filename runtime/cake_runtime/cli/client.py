@@ -12,6 +12,8 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from cake_planner.errors import CakeError
+from cake_planner.schema.master_status import Task
+from cake_runtime.api.tasks import wrong_task
 from cake_runtime.gateway.limits import WAIT_SECONDS
 
 SILENCE_SECONDS = 60.0
@@ -48,6 +50,11 @@ class ModelList(msgspec.Struct):
     data: list[ListedModel] = []
 
 
+class _Status(msgspec.Struct):
+    model: str = ""
+    task: Task = "generate"
+
+
 class StreamEvent(msgspec.Struct):
     choices: list[DeltaChoice] = []
     usage: Usage | None = None
@@ -65,7 +72,7 @@ class ChatClient:
         except (KeyError, ValueError):
             raise CakeError("--server is not a URL like http://localhost:8080") from None
         self._url = url
-        self._base = parts.path.rstrip("/").removesuffix("/v1") + "/v1"
+        self._base = parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": b"application/json"}
         if key:
             self._headers["Authorization"] = f"Bearer {key}".encode()
@@ -73,11 +80,21 @@ class ChatClient:
     def check(self, model: str | None = None) -> None:
         """Raises unless the server is reachable, accepts the API key, and answers to this name.
 
-        It wakes no model.
+        It also raises for a model that writes no text, and wakes none.
         """
         names = self._model_names()
         if len(names) > 1 and model not in names:  # They may all be names of a single model.
             list(self._lines("GET", f"/models/{quote(model or '-')}"))
+        self._require_chat_model(model or "")
+
+    def _require_chat_model(self, model: str) -> None:
+        """Another kind of server has no such status."""
+        status = _Status()
+        with suppress(CakeError, msgspec.DecodeError, UnicodeError, RecursionError):
+            body = b"".join(self._lines("GET", f"/status?model={quote(model)}", versioned=False))
+            status = msgspec.json.decode(body, type=_Status)
+        if status.task != "generate":
+            raise CakeError(str(wrong_task(status.model, status.task, "generate")))
 
     def _model_names(self) -> list[str]:
         body = b"".join(self._lines("GET", "/models"))
@@ -102,12 +119,16 @@ class ChatClient:
                     yield event
         raise CakeError(f"{self._url} closed the connection before the reply ended")
 
-    def _lines(self, method: str, path: str, body: bytes | None = None) -> Generator[bytes]:
+    def _lines(
+        self, method: str, path: str, body: bytes | None = None, versioned: bool = True
+    ) -> Generator[bytes]:
         try:
             with closing(
                 self._connection_class(*self._address, timeout=SILENCE_SECONDS)
             ) as connection:
-                connection.request(method, self._base + path, body, self._headers)
+                connection.request(
+                    method, self._base + "/v1" * versioned + path, body, self._headers
+                )
                 # A gateway sends nothing while the request waits for its model to start.
                 socket = connection.sock
                 socket.settimeout(SILENCE_SECONDS + WAIT_SECONDS * (method == "POST"))

@@ -15,11 +15,14 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.hub import read_model
+from cake_planner.schema.master_status import Task
 from cake_planner.schema.spec import PlacementSpec, is_hub_id
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.key_file import ApiKeyFile
+from cake_runtime.api.tasks import wrong_task
 from cake_runtime.cli.draft import Draft
+from cake_runtime.cli.flags import given
 from cake_runtime.cli.local_workers import LocalWorkers, local_devices
 from cake_runtime.cli.options import DISCOVERY_SECONDS, HostOptions, MasterOptions
 from cake_runtime.cli.status_log import log_status
@@ -30,7 +33,7 @@ from cake_runtime.master.discovered_topology import DiscoveredTopology
 from cake_runtime.master.engine import Engine
 from cake_runtime.master.layout import ServingConfig
 from cake_runtime.master.pipeline import Pipeline
-from cake_runtime.master.scheduler import Scheduler
+from cake_runtime.master.route_engine import RouteEngine
 from cake_runtime.master.topology import Topology, TopologyFile
 from cake_runtime.master.weight_server import WeightServer
 from cake_runtime.serving import Shutdown, address_of, listen, serving, tune_gc_for_streaming
@@ -78,7 +81,10 @@ class MasterProcess:
             self.host.dtype,
             placement.objective if self._local_only or self.placement else None,
             self.settings.stages or placement.min_stages,
+            self.model,
         )
+        if pooling := serving_config.shape.pooling:
+            self._check_pooling_options(pooling.task, chats=client_task is not None)
         labels = telemetry.settings
         serving_config = replace(
             serving_config, run=RunLabels(labels.run_id, labels.user_id, sorted(labels.groups))
@@ -134,6 +140,12 @@ class MasterProcess:
                 "--cluster-key and no --topology"
             )
 
+    def _check_pooling_options(self, task: Task, chats: bool) -> None:
+        if chats:
+            raise CakeError(f"{wrong_task(self.model, task, 'generate')}; `cake serve` serves it")
+        if flags := given(self.defaults) + ["--image-host"] * bool(self.settings.image_host):
+            raise CakeError(f"this model generates no text, so {flags[0]} has no use; leave it out")
+
     def _topology(self, serving_config: ServingConfig, local: LocalWorkers) -> Topology:
         host, settings = self.host, self.settings
         has_draft = bool(settings.draft and settings.local_draft)
@@ -177,40 +189,23 @@ class MasterProcess:
         disable_progress_bars()  # The master downloads only small files.
         with long_lived():
             import_transformers_for_tokenizers()
-            from cake_runtime.api.app import api_app
-            from cake_runtime.api.text.tokenizer import Tokenizer
+            from cake_runtime.cli.master_app import MasterApp
 
-        settings, tokenizer = self.settings, Tokenizer(self.model, checkpoint)
-        if draft:
-            draft.check_vocabulary(self.model, checkpoint)
-        tokenizer.warm_up()
-        state_slots = serving_config.workload.concurrency if serving_config.shape.recurrent else 0
-        short_context = serving_config.shape.short_context
-        scheduler = Scheduler(
-            settings.prefix_cache,
-            settings.speculation,
-            state_slots,
-            short_context,
-            settings.pipelined_speculation,
-        )
-        engine = Engine(scheduler, settings.failover_seconds, settings.max_queue)
+        settings = self.settings
         name, credentials = settings.served_name or self.model, Credentials.of(key) if key else None
         weight_server = WeightServer(self.model, checkpoint)
-        pipeline = Pipeline(name, serving_config, topology, engine, credentials, weight_server)
-        shutdown = Shutdown()
-        app = api_app(
-            pipeline,
-            engine,
-            tokenizer,
-            settings.api_key,
-            self.defaults,
-            settings.ui_auth,
-            telemetry,
-            key_file,
-            settings.strict,
-            settings.cors_origin or (),
-            settings.image_host or (),
+
+        def pipeline_of(engine: RouteEngine) -> Pipeline:
+            return Pipeline(name, serving_config, topology, engine, credentials, weight_server)
+
+        if draft:
+            draft.check_vocabulary(self.model, checkpoint)
+        builder = MasterApp(
+            self.model, checkpoint, serving_config, settings, pipeline_of, telemetry, key_file
         )
+        is_pooling = serving_config.shape.pooling
+        engine, pipeline, app = builder.pooling() if is_pooling else builder.chat(self.defaults)
+        shutdown = Shutdown()
         tune_gc_for_streaming()
         url = f"http://{address_of(listener)}/v1"
         async with serving(app, listener), asyncio.TaskGroup() as tasks:
@@ -219,7 +214,7 @@ class MasterProcess:
             status_log = log_status(pipeline, url, keep_waiting)
             supervision = local.keep_running(lambda: pipeline.ready_routes)
             jobs = [tasks.create_task(job) for job in (pipeline.run(), supervision, status_log)]
-            if draft:
+            if draft and isinstance(engine, Engine):
                 jobs.append(tasks.create_task(draft.run(pipeline, engine, settings.prefix_cache)))
             if client_task:
                 jobs.append(tasks.create_task(client_task(pipeline, url)))

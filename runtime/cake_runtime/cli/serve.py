@@ -13,7 +13,7 @@ from typer import Argument, Option
 from cake_planner.errors import CakeError
 from cake_planner.schema.manifest import load_manifest
 from cake_planner.schema.master_status import API_PORT
-from cake_planner.schema.spec import ClusterSpec, DraftSpec, PlacementSpec, VolumeSpec
+from cake_planner.schema.spec import AdapterSpec, ClusterSpec, DraftSpec, PlacementSpec, VolumeSpec
 from cake_runtime.cli import options, parent
 from cake_runtime.cli.address import AddressOptions
 from cake_runtime.cli.flags import with_groups_of
@@ -121,6 +121,7 @@ def _master_from_spec(
         host,
         revision=host.revision or spec.model.revision,
         dtype=host.dtype or spec.model.dtype,
+        cpu=host.cpu or (spec.placement.cpu_only and host.device == HostOptions().device),
         tensor_parallel=host.tensor_parallel if host.tensor_parallel > 1 else spec.placement.ranks,
     )
     if spec.draft and not flags.draft:
@@ -131,9 +132,19 @@ def _master_from_spec(
         kv_cache_dtype=flags.kv_cache_dtype or spec.model.kv_cache_dtype,
         expert_offload=flags.expert_offload or spec.placement.expert_offload,
         context=spec.context if flags.context is None else flags.context,
+        adapter=flags.adapter
+        or [_adapter_flag(a, spec.model.volume) for a in spec.adapters]
+        or None,
         concurrency=spec.concurrency if flags.concurrency is None else flags.concurrency,
     )
     return MasterProcess(model, host, settings, sampling, placement=spec.placement)
+
+
+def _adapter_flag(adapter: AdapterSpec, volume: VolumeSpec | None) -> str:
+    if adapter.id:
+        return f"{adapter.name}={adapter.id}@{adapter.revision}"
+    assert adapter.sub_path and volume and volume.host_path, "the model is on this volume too"
+    return f"{adapter.name}={Path(volume.host_path.path, adapter.sub_path)}"
 
 
 def _with_draft(flags: MasterOptions, draft: DraftSpec, volume: VolumeSpec | None) -> MasterOptions:

@@ -4,6 +4,7 @@ Pure. The gateway has no tokenizer, so it knows a prompt by hashes of how it beg
 """
 
 import hashlib
+import zlib
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -50,7 +51,9 @@ def _opening(params: ChatRequest | CompletionRequest) -> bytes:
         return msgspec.json.encode(params.prompts[0])
     roles = [message.role for message in params.messages]
     first = params.messages[: roles.index("user") + 1 if "user" in roles else 1]
-    return msgspec.json.encode([params.tools, *(_text(message.content) for message in first)])
+    texts = [_text(message.content) for message in first]
+    images = [zlib.crc32(image.url.encode()) for message in first for image in message.images]
+    return msgspec.json.encode([params.tools, *texts, *images])
 
 
 def _text(content: str | list[TextPart] | None) -> str:

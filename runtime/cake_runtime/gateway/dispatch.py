@@ -11,7 +11,7 @@ import aiohttp
 
 from cake_planner.errors import CakeError
 from cake_runtime.api.errors import ApiError, CannotResume
-from cake_runtime.api.generation.resume import Fingerprint, difference
+from cake_runtime.api.generation.resume import Fingerprint, difference, for_model
 from cake_runtime.api.relay.messages import ISOLATION_PATH
 from cake_runtime.gateway.access import Grant
 from cake_runtime.gateway.backend import Backend, BackendLost
@@ -40,8 +40,11 @@ class Dispatch:
         limits: WaitLimits,
         choose: Callable[[Mapping[str, int]], str],
         telemetry: RequestTelemetry,
+        adapter: str = "",
+        has_images: bool = False,
     ) -> None:
         """`choose` is given the load of each master that could serve, by URL."""
+        self.adapter, self._has_images = adapter, has_images
         self.fingerprint: Fingerprint | None = None
         """Set once a master has begun the reply. Only an equal one may go on."""
         self._grant, self._model, self._verified = grant, grant.model, grant.verified
@@ -194,12 +197,17 @@ class Dispatch:
 
     async def _wait(self, deadline: float) -> None:
         model, left = self._model, deadline - time.monotonic()
-        if model.removed:
-            message = f"{model.name} is no longer served here; see /v1/models"
+        if model.removed or (self.adapter and self.adapter not in model.adapters):
+            message = f"{self.adapter or model.name} is no longer served here; see /v1/models"
             raise ApiError(message, "model", "model_not_found", 404)
         if left <= 0 or (model.entry.failed and not self._resuming):
             waited = f" after {self._limits.seconds:g} s" if left <= 0 else ""
-            cause = model.status().message or "its masters do not take the request"
+            lacking = self.adapter and not any(map(self._has_adapter, model.backends))
+            cause = model.status().message or (
+                f"no master has loaded the adapter {self.adapter}"
+                if lacking
+                else "its masters do not take the request"
+            )
             raise CakeError(f"{model.name} is not ready{waited}: {cause}", "NotReady")
         seconds = min(left, _BUSY_SECONDS) if self._refused else left
         await model.changed.wait(model.backends, seconds)
@@ -208,19 +216,32 @@ class Dispatch:
         if self._limits.closed:
             raise CakeError("the gateway was shut down; send the request again", "NotReady")
         listings, now = self._model.backends, time.monotonic()
-        usable = [backend for backend in listings if backend.answering]
+        usable = [
+            backend for backend in listings if backend.answering and self._has_adapter(backend)
+        ]
+        if self._has_images:  # If no master takes images, any of them can say why.
+            usable = [b for b in usable if b.status and b.status.images] or usable
         if self.fingerprint is not None:
             usable = self._compatible(usable, self.fingerprint)
         ready = [b for b in usable if b.ready and self._refused.get(b, 0) <= now]
         by_url = {b.url: b for b in [b for b in ready if not listings[b].standby] or ready}
         return by_url[self._choose({url: b.load for url, b in by_url.items()})] if ready else None
 
+    def _has_adapter(self, backend: Backend) -> bool:
+        """A master that lacks it would answer with the base model."""
+        return not self.adapter or bool(backend.status and self.adapter in backend.status.adapters)
+
     def _compatible(self, backends: list[Backend], fingerprint: Fingerprint) -> list[Backend]:
         """Raises if the model is served, but by no master that could go on with the reply."""
-        statuses = {b: b.status for b in backends if b.status and b.status.state != "draining"}
-        equal = [b for b, status in statuses.items() if status.fingerprint == fingerprint]
-        if not equal and (ready := [status for b, status in statuses.items() if b.ready]):
-            raise CannotResume(difference(fingerprint, ready[0].fingerprint))
+        wanted = for_model(fingerprint, self.adapter)
+        found = {
+            backend: for_model(backend.status.fingerprint, self.adapter)
+            for backend in backends
+            if backend.status and backend.status.state != "draining"
+        }
+        equal = [backend for backend, own in found.items() if own == wanted]
+        if not equal and (ready := [own for backend, own in found.items() if backend.ready]):
+            raise CannotResume(difference(wanted, ready[0]))
         return equal
 
 

@@ -2,14 +2,18 @@
 
 import hashlib
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from aiohttp import web
 
+from cake_planner.errors import CakeError
+from cake_runtime.api.auth import TOPOLOGY_PATH
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.json_stream import send_json
 from cake_runtime.api.ollama.writer import API_VERSION
 from cake_runtime.api.openai.models import model_card, model_list
+from cake_runtime.api.tasks import capabilities
 from cake_runtime.gateway.registry import Model
 from cake_runtime.gateway.service import GatewayService
 
@@ -17,24 +21,36 @@ from cake_runtime.gateway.service import GatewayService
 def routes(service: GatewayService) -> list[web.RouteDef]:
     registry, started = service.registry, int(time.time())
 
-    def by_name() -> dict[str, Model]:
-        models = registry.models.values()
-        names = [*registry.models, *(alias for model in models for alias in model.entry.aliases)]
-        return {name: registry.candidates(name)[0] for name in names}
+    def card(http: web.Request, name: str, model: Model) -> Json:
+        parent = model.name if model.adapter_in(name) else None
+        return model_card(name, started, model.context, http.headers, parent)
 
     async def models(http: web.Request) -> web.Response:
-        cards = [model_card(n, started, m.context, http.headers) for n, m in by_name().items()]
+        cards = [card(http, name, model) for name, model in registry.names().items()]
         return web.json_response(model_list(cards))
 
     async def one_model(http: web.Request) -> web.Response:
         name = http.match_info["model"]
         model = registry.candidates(name)[0]
-        name = name if name in model.entry.aliases else model.name
-        return web.json_response(model_card(name, started, model.context, http.headers))
+        is_listed = name in model.entry.aliases or model.adapter_in(name)
+        return web.json_response(card(http, name if is_listed else model.name, model))
 
     async def tags(http: web.Request) -> web.StreamResponse:
-        listed = [m for m in registry.models.values() if m.ready or http.path != "/api/ps"]
-        return await send_json(http, {"models": [_tag(model, started) for model in listed]})
+        listed = [
+            _tag(name, model, started)
+            for name, model in registry.names().items()
+            if (name == model.name or model.adapter_in(name))
+            and (model.ready or http.path != "/api/ps")
+        ]
+        return await send_json(http, {"models": listed})
+
+    async def topology(http: web.Request) -> web.StreamResponse:
+        async with service.call(http) as call:
+            if not (model := call.grant.model).ready:
+                raise CakeError(f"{model.name} is not ready: {model.status().message}", "NotReady")
+            # Only a verified request is demand, and a dashboard must keep no model awake.
+            call.grant = replace(call.grant, verified=False)
+            return await service.forward(call, b"")
 
     async def show(http: web.Request) -> web.Response:
         """Some clients ask about every model, so one that is asleep gives its last answer."""
@@ -58,19 +74,23 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
         web.get("/api/tags", tags),
         web.get("/api/ps", tags),
         web.post("/api/show", show),
+        web.get(TOPOLOGY_PATH, topology),
         web.get("/api/version", version),
     ]
 
 
-def _tag(model: Model, started: int) -> Json:
+def _tag(name: str, model: Model, started: int) -> Json:
     """Ollama's description of a model. Its size and family are known only to its master."""
-    details = dict.fromkeys(("parent_model", "format", "family", "parameter_size"), "")
+    details = dict.fromkeys(("format", "family", "parameter_size", "quantization_level"), "")
+    task, parent = model.task or "generate", model.name if model.adapter_in(name) else ""
     return {
-        "name": model.name,
-        "model": model.name,
+        "name": name,
+        "model": name,
         "modified_at": datetime.fromtimestamp(started, UTC),
         "size": 0,
-        "digest": hashlib.sha256(model.name.encode()).hexdigest(),
+        "digest": hashlib.sha256(name.encode()).hexdigest(),
         "context_length": model.context,
-        "details": details | {"families": [], "quantization_level": ""},
+        "task": task,
+        "capabilities": capabilities(task, model.takes_images),
+        "details": details | {"families": [], "parent_model": parent},
     }

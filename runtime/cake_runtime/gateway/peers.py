@@ -18,7 +18,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from cake_runtime.api.auth import is_among
-from cake_runtime.api.bodies import MAX_BODY_BYTES, BodyReader
+from cake_runtime.api.bodies import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, BodyReader
 from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.errors import ApiError
 from cake_runtime.gateway.backend import read_at_most
@@ -29,7 +29,8 @@ _TOKEN_HEADER = "X-Cake-Peer"
 """It lets a caller send a body, which takes memory that clients need."""
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _MAX_ENTRY_BYTES = MAX_BODY_BYTES - (64 << 10)
-"""The entries of one message. A larger conversation could not be continued anyway."""
+"""The entries of one push. A conversation that its images make larger is sent only on request."""
+_MAX_ANSWER_BYTES = MAX_IMAGE_BODY_BYTES - (64 << 10)
 _MAX_PUSHES = 32
 _NONCE_BYTES = 12
 
@@ -63,7 +64,8 @@ class SharedCache(ByteCache):
         """Writes here, and sends a copy in the background, unless too many are on their way."""
         self.write(entries)
         if self._others() and len(self._pushes) < _MAX_PUSHES:
-            push = asyncio.create_task(self._send(_Message(self._id, _fitting(entries.items()))))
+            message = _Message(self._id, _fitting(entries.items(), _MAX_ENTRY_BYTES))
+            push = asyncio.create_task(self._send(message))
             self._pushes.add(push)
             push.add_done_callback(self._pushes.discard)
 
@@ -89,7 +91,8 @@ class SharedCache(ByteCache):
             self.write(message.entries)
             self.remove(message.removed)
         found = ((key, data) for key in message.wanted if (data := self.read(key)))
-        return web.Response(body=self._encrypt(_Message(self._id, _fitting(found))))
+        answer = _Message(self._id, _fitting(found, _MAX_ANSWER_BYTES))
+        return web.Response(body=self._encrypt(answer))
 
     def _others(self) -> list[str]:
         self._own_urls.intersection_update(peers := self._peers())
@@ -109,7 +112,7 @@ class SharedCache(ByteCache):
                 timeout=_TIMEOUT,
                 allow_redirects=False,
             ) as response:
-                answer = self._decrypt(await read_at_most(response, MAX_BODY_BYTES))
+                answer = self._decrypt(await read_at_most(response, MAX_IMAGE_BODY_BYTES))
             if answer and answer.sender == self._id:
                 self._own_urls.add(url)
             elif answer:
@@ -128,8 +131,8 @@ class SharedCache(ByteCache):
         return None
 
 
-def _fitting(entries: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
-    kept, room = {}, _MAX_ENTRY_BYTES
+def _fitting(entries: Iterable[tuple[str, bytes]], room: int) -> dict[str, bytes]:
+    kept = {}
     for key, data in entries:
         if (size := len(key) + len(data) + 16) <= room:
             kept[key], room = data, room - size

@@ -8,16 +8,15 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from cake_runtime.api.bodies import MAX_BODY_BYTES
+from cake_runtime.api.bodies import MAX_IMAGE_BODY_BYTES
 from cake_runtime.api.generation.adapter import Translate
-from cake_runtime.api.protocols import GENERATING
+from cake_runtime.api.protocols import GENERATING, POOLING
 from cake_runtime.api.responses import request as responses
 from cake_runtime.api.responses.store import ResponseStore, key_of
-from cake_runtime.gateway import proxy
 from cake_runtime.gateway.service import Call, GatewayService
 from cake_runtime.gateway.stored_responses import ScopedCache
 
-_FORWARDED = ("/v1/messages/count_tokens", "/tokenize", "/detokenize", "/api/embed")
+_FORWARDED = ("/v1/messages/count_tokens", "/tokenize", "/detokenize")
 
 
 def routes(service: GatewayService) -> list[web.RouteDef]:
@@ -28,20 +27,20 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
 
         return handler
 
-    async def send_forwarded(call: Call, body: bytes) -> web.StreamResponse:
-        async with service.forwarded(call, body) as (head, pieces):
-            return await proxy.send(call.http, head, pieces)
+    async def pool(http: web.Request) -> web.StreamResponse:
+        async with service.call(http) as call:
+            return await service.pool(call, *POOLING[http.path])
 
     async def forward(http: web.Request) -> web.StreamResponse:
         async with service.call(http) as call:
-            return await send_forwarded(call, bytes(call.body))
+            return await service.forward(call, bytes(call.body))
 
     @asynccontextmanager
     async def store_for(call: Call) -> AsyncIterator[ResponseStore]:
         cache = ScopedCache(service.cache, service.access.scope(call.http), call.grant.scope)
         call.stored_bytes = await cache.fetch(responses.stored_keys(call.given))
         # The translation refuses more than a body's worth.
-        with service.bodies.holding(min(call.stored_bytes, MAX_BODY_BYTES)):
+        with service.bodies.holding(min(call.stored_bytes, MAX_IMAGE_BODY_BYTES)):
             yield ResponseStore(cache)
 
     async def create_response(http: web.Request) -> web.StreamResponse:
@@ -54,7 +53,7 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
             def expanded() -> bytes:
                 return msgspec.json.encode(responses.with_stored_items(store, call.given))
 
-            return await send_forwarded(call, await service.compute(call, expanded))
+            return await service.forward(call, await service.compute(call, expanded))
 
     async def stored(http: web.Request) -> web.Response:
         response_id = http.match_info["id"]
@@ -67,6 +66,7 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
 
     return [
         *(web.post(path, generating(translate)) for path, (translate, _) in GENERATING.items()),
+        *(web.post(path, pool) for path in POOLING),
         *(web.post(path, forward) for path in _FORWARDED),
         web.post("/v1/responses", create_response),
         web.post("/v1/responses/input_tokens", count_tokens),

@@ -20,6 +20,7 @@ _HEADERS = (
     *("Retry-After", "X-Should-Retry", IGNORED_HEADER),
 )
 MAX_ERROR_BYTES = 64 << 10
+MAX_HELD_BYTES = 1 << 20
 
 
 class Head(NamedTuple):
@@ -35,7 +36,7 @@ async def forward(
         async with dispatch.request(backend, method, path, body) as response:
             await raise_if_busy(response)
             headers = {n: response.headers[n] for n in _HEADERS if n in response.headers}
-            piece = await backend.read(response)
+            piece = await _first_piece(backend, response)
             begun = True
             dispatch.progressed(0)
             yield Head(response.status, headers)
@@ -51,6 +52,16 @@ async def forward(
             code="master_lost",
             status=502,
         ) from None
+
+
+async def _first_piece(backend: Backend, response: aiohttp.ClientResponse) -> bytes:
+    """JSON is of no use in part, so it is held back while another master could still give it."""
+    held = bytearray(await backend.read(response))
+    while response.content_type == "application/json" and len(held) < MAX_HELD_BYTES:
+        if not (piece := await backend.read(response)):
+            break
+        held += piece
+    return bytes(held)
 
 
 async def raise_if_busy(response: aiohttp.ClientResponse) -> None:

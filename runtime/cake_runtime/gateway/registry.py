@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 import aiohttp
 
 from cake_planner.schema.gateway_status import ModelState, ModelStatus
-from cake_planner.schema.master_status import MasterStatus
+from cake_planner.schema.master_status import MasterStatus, Task
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.activity import Activity
 from cake_runtime.api.errors import ApiError
@@ -63,6 +63,33 @@ class Model:
     def context(self) -> int | None:
         statuses = self.master_status, *(backend.status for backend in self.backends)
         return next((s.context for s in statuses if s), self.entry.context or None)
+
+    @property
+    def task(self) -> Task | None:
+        """None while neither a master nor the routing table has said."""
+        return status.task if (status := self.master_status) else self.entry.task
+
+    @property
+    def takes_images(self) -> bool:
+        ready = [b.status.images for b in self.backends if b.ready and b.status]
+        return any(ready) if ready else self.entry.images
+
+    @property
+    def adapters(self) -> list[str]:
+        """During a rollout, some are only in the routing table or only on some masters."""
+        served = (name for b in self.backends if b.status for name in b.status.adapters)
+        return [*dict.fromkeys([*self.entry.adapters, *served])]
+
+    def adapter_in(self, name: str) -> str:
+        """The adapter that a request's `model` names, as ADAPTER or MODEL:ADAPTER, if any."""
+        adapters = self.adapters
+        for wanted in _spellings(name) if adapters else ():
+            if wanted == self.name or wanted in self.entry.aliases:
+                break
+            for adapter in wanted, wanted.removeprefix(f"{self.name}:"):
+                if adapter in adapters:
+                    return adapter
+        return ""
 
     def status(self) -> ModelStatus:
         entry, master = self.entry, self.master_status
@@ -120,19 +147,37 @@ class Registry:
         self.changed.send()
 
     def named(self, name: str) -> list[Model]:
-        for wanted in name, name.removesuffix(":latest"):  # Ollama's clients add the tag.
+        """A model's name or alias wins over an adapter's name."""
+        models = self.models.values()
+        for wanted in _spellings(name):
             if wanted in self.models:
                 return [self.models[wanted]]
-            if found := [m for m in self.models.values() if wanted in m.entry.aliases]:
-                return sorted(found, key=lambda m: (not m.ready, m.entry.failed, m.entry.asleep))
-        return []
+            if found := [model for model in models if wanted in model.entry.aliases]:
+                return _ready_first(found)
+        found = [model for model in models if model.adapter_in(name)]
+        return _ready_first([m for m in found if m.adapter_in(name) in m.entry.adapters] or found)
+
+    def names(self) -> dict[str, Model]:
+        """All that a client may choose. An adapter whose name is taken is MODEL:ADAPTER."""
+        models = self.models.values()
+        names = [*self.models, *(alias for model in models for alias in model.entry.aliases)]
+        listed = {name: self.named(name)[0] for name in names}
+        for model in models:
+            for adapter in model.adapters:
+                found = self.named(adapter)
+                is_own = adapter not in names and model in found and _is_one_model(found)
+                listed.setdefault(adapter if is_own else f"{model.name}:{adapter}", model)
+        return listed
 
     def candidates(self, name: str) -> list[Model]:
         """The models that answer to a name, the ready ones first."""
         if len(self.models) == 1:
             return [*self.models.values()]
         if found := self.named(name):
-            return found
+            if _is_one_model(found):
+                return found
+            choices = " or ".join(f"{model.name}:{model.adapter_in(name)}" for model in found)
+            raise ApiError(f"several models have that adapter; use {choices}", "model")
         names = [*self.models][:_LISTED_NAMES]
         problem = f"there is no model {name[:200]!r}" if name else "the request names no model"
         choices = f"use one from /v1/models, such as {', '.join(names)}"
@@ -188,3 +233,16 @@ class Registry:
             for name, keyed in groups.items()
         )
         return RoutingTable(tuple(models), tuple(self.peers))
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    return name, name.removesuffix(":latest")  # Ollama's clients add the tag.
+
+
+def _ready_first(models: Iterable[Model]) -> list[Model]:
+    return sorted(models, key=lambda m: (not m.ready, m.entry.failed, m.entry.asleep))
+
+
+def _is_one_model(models: Sequence[Model]) -> bool:
+    """Models that share an alias can stand in for each other."""
+    return len(models) == 1 or bool(set.intersection(*({*m.entry.aliases} for m in models)))

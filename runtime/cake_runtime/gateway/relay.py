@@ -120,12 +120,16 @@ class RelayedRequest:
         progress = [reply.progress() for reply in self._replies]
         resume = Resume(self._seed, fingerprint, self._defaults, progress)
         ignored = [*islice(dict.fromkeys(translation.ignored), MAX_NAMES)]
-        request = RelayRequest(translation.params, resume, ignored, dict(translation.names))
+        # The client's name for the base model may be an adapter's at the master, and the reverse.
+        params = msgspec.structs.replace(translation.params, model=self._dispatch.adapter)
+        request = RelayRequest(params, resume, ignored, dict(translation.names))
         return msgspec.json.encode(request)
 
     def _accepted(self, opened: Opened, response: aiohttp.ClientResponse) -> Accepted:
         if not opened.prompt_tokens:
             raise msgspec.DecodeError("the response has no choices")
+        if self._dispatch.adapter not in ("", opened.model):  # It has changed since its last poll.
+            raise Refused(ApiError("the master lacks the adapter", code="not_ready", status=503))
         self._dispatch.fingerprint, self._defaults = opened.fingerprint, opened.defaults
         self._dispatch.progressed(0)
         self._replies = [RemoteReply(*each) for each in enumerate(opened.prompt_tokens)]

@@ -12,20 +12,24 @@ from typing import TypeVar, cast
 from aiohttp import web
 
 from cake_planner.errors import CakeError
-from cake_runtime.api.bodies import SMALL_BODY_BYTES, BodyReader, parse_object
+from cake_planner.schema.master_status import Task
+from cake_runtime.api.bodies import SMALL_BODY_BYTES, BodyReader, check_text_size, parse_object
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translate
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.logprobs_budget import LogprobsBudget
+from cake_runtime.api.generation.request import ChatRequest
 from cake_runtime.api.generation.respond import respond
 from cake_runtime.api.generation.updates import ReplyUpdate
+from cake_runtime.api.pooling.request import Translate as PoolingTranslate
+from cake_runtime.api.tasks import wrong_task
 from cake_runtime.gateway import affinity, balancer, proxy
 from cake_runtime.gateway.access import Access, Grant
 from cake_runtime.gateway.backend import POLL_SECONDS, Backend
 from cake_runtime.gateway.dispatch import Dispatch
 from cake_runtime.gateway.limits import WaitLimits
 from cake_runtime.gateway.peers import SharedCache
-from cake_runtime.gateway.registry import Registry
+from cake_runtime.gateway.registry import Model, Registry
 from cake_runtime.gateway.relay import Accepted, RelayedRequest
 from cake_runtime.gateway.telemetry import GatewayTelemetry, RequestTelemetry
 
@@ -43,6 +47,7 @@ class Call:
     given: Json
     grant: Grant
     telemetry: RequestTelemetry
+    adapter: str
     stored_bytes: int = 0
     """The size of the stored items that the body refers to."""
 
@@ -69,14 +74,17 @@ class GatewayService:
     async def call(self, http: web.Request) -> AsyncIterator[Call]:
         """The body counts against the shared budget throughout, since a resume needs it."""
         async with self.bodies.read(http) as body:
-            given = await self._compute(len(body), partial(parse_object, body))
+            parse = (
+                partial(dict, http.query) if http.method != "POST" else partial(parse_object, body)
+            )
+            given: Json = await self._compute(len(body), parse)
             older = given.get("name") if http.path == "/api/show" else None  # Ollama's old field.
             if not isinstance(name := given.get("model") or older or "", str):
                 raise ApiError("model must be a string; see /v1/models", "model")
             await self._until_discovered(name)
             grant = self.access.grant(http, self.registry.candidates(name))
             with self._telemetry.request(grant.model.name, http.path, http.headers) as telemetry:
-                call = Call(http, body, given, grant, telemetry)
+                call = Call(http, body, given, grant, telemetry, grant.model.adapter_in(name))
                 del given  # It may be many times the body's size, and is not needed for long.
                 yield call
 
@@ -92,12 +100,18 @@ class GatewayService:
     async def generate(self, call: Call, translate: Translate) -> web.StreamResponse:
         """A request that is not valid is refused here, and wakes no model."""
         http, given, call.given = call.http, call.given, {}
+        _require_task(call.grant.model, "generate")
         translation = await self.compute(call, partial(translate, given))
         del given
-        find_prefixes = partial(balancer.prefixes, call.grant.model.name, translation.params)
-        prefixes = await self.compute(call, find_prefixes)
+        params = translation.params
+        images = params.images if isinstance(params, ChatRequest) else []
+        check_text_size(len(call.body) - sum(len(image.url) for image in images))
+        name = ":".join(filter(None, (call.grant.model.name, call.adapter)))
+        prefixes = await self.compute(call, partial(balancer.prefixes, name, params))
         choose = partial(affinity.choose, self._affinity_cache, prefixes)
-        dispatch = Dispatch(call.grant, self._limits, choose, call.telemetry)
+        dispatch = Dispatch(
+            call.grant, self._limits, choose, call.telemetry, call.adapter, bool(images)
+        )
         relayed = RelayedRequest(dispatch, translation, self._logprobs_budget.open_account())
 
         def attempt(backend: Backend) -> AsyncGenerator[Item, None]:
@@ -113,7 +127,18 @@ class GatewayService:
             assert isinstance(first, Accepted)
             writer = translation.writer(first.generation)
             updates = cast(AsyncIterator[ReplyUpdate], items)
-            return await respond(http, writer, updates, first.headers, translation.params.stream)
+            return await respond(http, writer, updates, first.headers, params.stream)
+
+    async def pool(self, call: Call, translate: PoolingTranslate, task: Task) -> web.StreamResponse:
+        """As in `generate`, a request that is not valid wakes no model."""
+        _require_task(call.grant.model, task)
+        check_text_size(len(call.body))
+        await self.compute(call, partial(translate, call.given, []))
+        return await self.forward(call, bytes(call.body))
+
+    async def forward(self, call: Call, body: bytes) -> web.StreamResponse:
+        async with self.forwarded(call, body) as (head, pieces):
+            return await proxy.send(call.http, head, pieces)
 
     @asynccontextmanager
     async def forwarded(
@@ -157,6 +182,11 @@ async def _running(
     with call.grant.model.activity.request() if call.grant.verified else nullcontext():
         async with aclosing(items):
             yield items
+
+
+def _require_task(model: Model, wanted: Task) -> None:
+    if (task := model.task) and task != wanted:
+        raise wrong_task(model.name, task, wanted)
 
 
 def _least_loaded(loads: Mapping[str, int]) -> str:

@@ -58,8 +58,7 @@ async def test_the_gateway_has_the_masters_routes(fleet):
         found = {(route.method, route.resource.canonical) for route in app.router.routes()}
         return {route for route in found if not route[1].startswith("/relay/")}
 
-    missing = {path for _, path in routes(master.rig.app) - routes(gateway.gateway.app)}
-    assert missing == {"/api/v1/topology"}
+    assert routes(master.rig.app) <= routes(gateway.gateway.app)
 
 
 async def test_each_client_lists_the_models_without_waking_them(fleet):

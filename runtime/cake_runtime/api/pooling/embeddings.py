@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import msgspec
+
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json, Leniency
 from cake_runtime.api.pooling.request import (
@@ -39,9 +41,9 @@ _OLLAMA_LENIENCY = replace(_LENIENCY, harmless={*HARMLESS, "keep_alive"})
 class _Embed(Options, kw_only=True):
     dimensions: Positive | None = None
     normalize: bool | None = None
-    input_type: Literal[
-        "query", "search_query", "document", "search_document", "passage", None
-    ] = None
+    input_type: Literal["query", "search_query", "document", "search_document", "passage", None] = (
+        None
+    )
 
 
 class _OpenAi(_Embed, kw_only=True):
@@ -53,7 +55,7 @@ class _Ollama(_Embed, kw_only=True):
     input: str | list[str] = ""
     prompt: str = ""
     truncate: bool = True
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
 def translate_openai(given: Json, ignored: list[str]) -> PoolingRequest:

@@ -18,7 +18,7 @@ _LEAST_NORM = 1e-12
 def outputs(vectors: Matrix, request: PoolingRequest, settings: PoolingSettings) -> Matrix:
     """It changes `vectors`, which may be large."""
     if not np.isfinite(vectors).all():
-        raise CakeError(NOT_FINITE_ERROR.replace("logits", "outputs"), "GenerationFailed")
+        raise CakeError(NOT_FINITE_ERROR, "GenerationFailed")
     if settings.task == "rerank":
         if settings.activation == "sigmoid" and not request.raw_scores:
             vectors[:] = np.exp(-np.logaddexp(0, -vectors))

@@ -31,7 +31,7 @@ class _Rerank(Options, kw_only=True):
     top_n: Annotated[int, msgspec.Meta(ge=0)] = 0
     """0 means all."""
     return_documents: bool | None = None
-    rank_fields: Annotated[list[str], msgspec.Meta(max_length=64)] = []
+    rank_fields: Annotated[tuple[str, ...], msgspec.Meta(max_length=64)] = ()
     max_tokens_per_doc: Positive | None = None
     raw_scores: bool = False
     use_activation: bool = True

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from cake_planner.errors import CakeError
+from cake_planner.schema.master_status import Task
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json
 from cake_runtime.api.generation.model_service import ModelService
@@ -45,8 +46,10 @@ class PoolingService(ModelService):
         metrics = RequestMetrics(telemetry.meter)
         self._span = partial(PoolingSpan, telemetry, metrics, self.model, _OPERATIONS[self.task])
 
-    def pooling(self, translate: Translate) -> Handler:
-        """The handler of a route that runs the model."""
+    def pooling(self, translate: Translate, task: Task) -> Handler:
+        """The handler of a route that runs a model of this task."""
+        if task != self.task:
+            return self.refusing(task)
 
         async def handler(http: web.Request) -> web.StreamResponse:
             began = time.monotonic()

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from cake_planner.schema.gateway_status import ModelStatus
+from cake_planner.schema.master_status import Task
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.cli.multi_model.child import Exit, Listener
 from cake_runtime.cli.multi_model.policy import Decision, Memory, ModelState, decide
@@ -36,6 +37,9 @@ class LocalModel:
     beside: Callable[[tuple[Memory, ...]], Memory | None]
     run: Callable[[bool, Listener], Coroutine[None, None, Exit]]
     """Serves the model until it is cancelled. It is told whether other models are loaded."""
+    task: Task = "generate"
+    images: bool = False
+    adapters: tuple[str, ...] = ()
 
 
 @dataclass
@@ -147,8 +151,16 @@ class LocalController:
             state.retry_at, state.max_neighbours = now + RETRY_SECONDS, math.inf
 
     def _entry(self, managed: _Managed, decision: Decision, now: float) -> ModelEntry:
-        state = managed.state
-        entry = partial(ModelEntry, state.name, keyed=self._keyed, context=managed.model.context)
+        state, model = managed.state, managed.model
+        entry = partial(
+            ModelEntry,
+            state.name,
+            keyed=self._keyed,
+            context=model.context,
+            adapters=model.adapters,
+            task=model.task,
+            images=model.images,
+        )
         if state.name in decision.drain:
             return entry(message=f"it is making room for {decision.needed_by}")
         if state.phase == "ready":

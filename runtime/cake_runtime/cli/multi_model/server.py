@@ -13,8 +13,10 @@ from cake_planner.errors import CakeError
 from cake_planner.model.draft import draft_bytes, draft_workload
 from cake_planner.model.hub import read_model
 from cake_planner.model.tensor_parallel import check_divisible
+from cake_planner.schema.master_status import Task
 from cake_planner.schema.spec import PlacementSpec
 from cake_runtime.api.auth import check_login
+from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.cli import standby
 from cake_runtime.cli.flags import as_arguments, given
@@ -31,7 +33,7 @@ from cake_runtime.serving import address_of, listen
 log = logging.getLogger(__name__)
 
 _REMOTE_FLAGS = "--topology", "--cluster-key", "--min-workers", "--discovery-timeout"
-_ONE_MODEL_FLAGS = "--served-name", "--revision", "--draft", "--draft-revision"
+_ONE_MODEL_FLAGS = "--served-name", "--revision", "--draft", "--draft-revision", "--adapter"
 
 
 def serve_on_demand(
@@ -106,7 +108,7 @@ def _local_models(
         except CakeError as error:
             unfit[_name_of(child)] = f"this machine cannot load it: {error}"
         else:
-            models.append(_local_model(child, footprint, key))
+            models.append(_local_model(child, config, footprint, key))
     for name, cause in unfit.items():
         if not models:
             raise CakeError(f"{name}: {cause}")
@@ -124,7 +126,9 @@ def _as_child(master: MasterProcess, shares: bool) -> tuple[MasterProcess, Servi
         checkpoint = read_model(master.model, host.revision)
         checkpoint.require_whole(master.model)
         stages = own.stages or placement.min_stages
-        config = own.serving_config(checkpoint, host.dtype, placement.objective, stages)
+        config = own.serving_config(
+            checkpoint, host.dtype, placement.objective, stages, master.model
+        )
         check_divisible(config.shape, config.workload, host.tensor_parallel)
         if own.draft:
             draft = read_draft(own.draft, own.draft_revision, master.model, checkpoint)
@@ -137,10 +141,14 @@ def _as_child(master: MasterProcess, shares: bool) -> tuple[MasterProcess, Servi
         ) from None
     # Every load gets the same commit, or a reply could not go on after a crash.
     host = replace(host, revision=checkpoint.revision or None, drain_seconds=0)
+    if shares and config.shape.pooling:  # The options for chats are the other models'.
+        master, own = replace(master, defaults=RequestDefaults()), replace(own, image_host=None)
     return replace(master, host=host, settings=own), config
 
 
-def _local_model(child: MasterProcess, footprint: Footprint, key: str | None) -> LocalModel:
+def _local_model(
+    child: MasterProcess, config: ServingConfig, footprint: Footprint, key: str | None
+) -> LocalModel:
     name, load = _name_of(child), footprint.workload
     source = ["--", child.model]
     if child.placement:  # A manifest is not read again: it may have changed, or have been a pipe.
@@ -157,4 +165,6 @@ def _local_model(child: MasterProcess, footprint: Footprint, key: str | None) ->
         arguments = [argument for group in groups for argument in as_arguments(group)]
         return await run_child(name, [*arguments, *source], key, listener)
 
-    return LocalModel(name, load.context, footprint.beside, run)
+    task: Task = config.shape.pooling.task if config.shape.pooling else "generate"
+    adapters = tuple(adapter.name for adapter in config.adapters)
+    return LocalModel(name, load.context, footprint.beside, run, task, load.images, adapters)

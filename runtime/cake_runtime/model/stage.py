@@ -119,10 +119,12 @@ class Stage:
         return sample(output, chunks)
 
     def _load(self, name: str) -> Any:
+        backend = self.backend
         if name != VISION:
-            return self.backend.load(name, self.weights)
+            return backend.load(name, self.weights)
         assert self._whole_config is not None
-        return ImageEncoder(Tower(self._whole_config, self.weights, self.backend))
+        placement = backend.device, backend.dtype, backend.compute_dtype
+        return ImageEncoder(Tower(self._whole_config, self.weights, *placement))
 
     def _keep_only(self, names: Sequence[str]) -> None:
         self._segments = {}

@@ -41,6 +41,7 @@ from cake_runtime.worker.runner import ModelRunner
 from tests.planner.hub import REPO
 from tests.runtime.rig import OwnDevice, until
 from tests.runtime.test_equality import reference
+from tests.runtime.tiny_vision import save_vision_model
 
 PIECE = 4096
 ASSIGN = Assignment((1, 1), [Hop(LayerRange(2, 3), "")], Workload(64, 1, "float32"), 8, True)
@@ -135,6 +136,19 @@ def test_the_largest_tensor_table_fits_in_a_frame(sharded):
     name = "n" * (MAX_INDEX_BYTES // MAX_TENSORS - len(tensor.file) - 6)
     sizes = [len(encode(altered(offer, tensors=table))) for table in ({}, {name: tensor})]
     assert sizes[0] + (sizes[1] - sizes[0]) * MAX_TENSORS < MAX_FRAME_BYTES
+
+
+async def test_the_vision_tower_is_sent_only_to_a_first_stage_that_takes_images(transfer, tmp_path):
+    tower = save_vision_model("qwen3_5", tmp_path / "vision").model.visual
+    sent = []
+    for images in False, True:
+        load = replace(ASSIGN.workload, images=images)
+        async with transfer.master(weight_server_of(tmp_path / "vision")) as master:
+            master.session.offer()
+            master.link.send(altered(ASSIGN, hops=[Hop(LayerRange(0, 0), "")], workload=load))
+            assert isinstance(await master.outcome(), Loaded)
+        sent.append(master.session.sent_bytes)
+    assert sent[1] == sum(tensor.nbytes for tensor in tower.state_dict().values())
 
 
 async def test_only_the_workers_own_tensors_are_sent_and_only_once(transfer, caplog):

@@ -37,7 +37,7 @@ def test_another_tower_is_refused_only_where_it_is_needed(copy_with):
     assert VISION not in weights.identity
     weights.verify([LAYER], served.digests)
     weights.fetch([VISION])
-    with pytest.raises(CakeError, match="differs .* in vision"):
+    with pytest.raises(CakeError, match=r"differs .* in vision"):
         weights.verify([LAYER, VISION], served.digests)
 
 

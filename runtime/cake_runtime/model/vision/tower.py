@@ -12,7 +12,6 @@ from transformers import AutoConfig, AutoModel
 from cake_planner.errors import CakeError
 from cake_planner.model.vision import TILED, VISION, max_patches
 from cake_runtime.model.attention import SDPA_KERNELS
-from cake_runtime.model.backend import Backend
 from cake_runtime.model.vision.inputs import TowerInput
 from cake_runtime.model.weights import Weights
 
@@ -21,12 +20,20 @@ _TEXT_MODELS = "language_model", "text_model"
 
 
 class Tower:
-    def __init__(self, config: Mapping[str, Any], weights: Weights, backend: Backend) -> None:
-        """`config` is the checkpoint's whole config.json."""
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        weights: Weights,
+        device: torch.device,
+        dtype: torch.dtype,
+        compute_dtype: torch.dtype,
+    ) -> None:
+        """`config` is the checkpoint's whole config.json. `dtype` is that of the matrices."""
         self._model = _build(config)
         self.config: Any = self._model.config
-        self.device, self._dtype = backend.device, backend.compute_dtype
-        _load(self._model, weights, backend)
+        self.device, self._dtype = device, compute_dtype
+        _check(self._model, weights)
+        self._load(weights, dtype)
         self.batch_size = 1
         """How many inputs `encode` takes at once."""
         if self.config.model_type in TILED:
@@ -42,6 +49,21 @@ class Tower:
             output = self._model.get_image_features(**arguments, return_dict=True)
         by_depth = output.pooler_output, *(output.get("deepstack_features") or ())
         return [torch.stack(own).to(self._dtype) for own in zip(*by_depth, strict=True)]
+
+    def _load(self, weights: Weights, dtype: torch.dtype) -> None:
+        def read(path: str, dtype: torch.dtype) -> Tensor:
+            return weights.read(f"{VISION}.{path}").to(self.device, dtype)
+
+        model = self._model
+        for path, child in list(model.named_modules()):
+            if type(child) is nn.Linear:
+                narrow = read(f"{path}.weight", dtype)
+                model.set_submodule(path, _WideningLinear(narrow, child.bias, self._dtype))
+        rest = {
+            path: read(path, self._dtype).view(x.shape) for path, x in model.state_dict().items()
+        }
+        model.load_state_dict(rest, assign=True)
+        model.to(self.device)
 
 
 class _WideningLinear(nn.Module):
@@ -90,7 +112,7 @@ def _build(config: Mapping[str, Any]) -> Any:
 
 
 def _loadable(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint may not choose kernels, because some names would fetch code from the Hub."""
+    """Drops what is not needed, and any choice of kernels, which could fetch code from the Hub."""
     return {
         key: _loadable(value) if isinstance(value, dict) else value
         for key, value in config.items()
@@ -98,7 +120,7 @@ def _loadable(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _load(model: nn.Module, weights: Weights, backend: Backend) -> None:
+def _check(model: nn.Module, weights: Weights) -> None:
     for path, tensor in model.state_dict().items():
         if (found := weights.shape(f"{VISION}.{path}")) != tensor.shape:
             has = "lacks it" if found is None else f"has {list(found)}"
@@ -108,13 +130,3 @@ def _load(model: nn.Module, weights: Weights, backend: Backend) -> None:
                 "of one model, or use --no-images",
                 "InvalidModel",
             )
-    for path, child in list(model.named_modules()):
-        if type(child) is nn.Linear:
-            narrow = backend.place(weights.read(f"{VISION}.{path}.weight"), backend.dtype)
-            model.set_submodule(path, _WideningLinear(narrow, child.bias, backend.compute_dtype))
-    rest = {
-        path: backend.place(weights.read(f"{VISION}.{path}").view(tensor.shape))
-        for path, tensor in model.state_dict().items()
-    }
-    model.load_state_dict(rest, assign=True)
-    model.to(backend.device)

@@ -68,7 +68,7 @@ def test_three_stages_equal_transformers(saved, family, backend):
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_vl", "smolvlm"])
-def test_a_cpu_computes_in_float32_from_narrow_weights(saved, tmp_path, family):
+def test_a_cpu_computes_in_float32_from_narrow_weights(tmp_path, family):
     model = save_vision_model(family, tmp_path, **cases.five_layers(family))
     for tensor in model.state_dict().values():
         tensor.copy_(tensor.bfloat16())
@@ -134,7 +134,7 @@ def test_a_tower_in_fp8_is_expanded(tmp_path):
 def test_a_missing_tensor_is_named(tmp_path):
     save_vision_model("smolvlm", tmp_path)
     rewrite(tmp_path, lambda all: {n: x for n, x in all.items() if "connector" not in n})
-    with pytest.raises(CakeError, match="connector.modality_projection.proj.weight .* lacks it"):
+    with pytest.raises(CakeError, match=r"connector.modality_projection.proj.weight .* lacks it"):
         cases.stages_of(tmp_path, plain, ["0"])
 
 

@@ -1,4 +1,4 @@
-"""A valid body for each route that generates, with most of its protocol's features."""
+"""A valid body for each route that runs a model, with most of its protocol's features."""
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 FUNCTION = {"name": "f", "description": "Does.", "parameters": SCHEMA}
@@ -110,6 +110,28 @@ BODIES = {
         "logprobs": True,
         "options": {"num_predict": 8},
     },
+}
+POOLING_BODIES = {
+    "/v1/embeddings": {
+        "input": ["Hi", "there"],
+        "encoding_format": "base64",
+        "dimensions": 8,
+        "input_type": "query",
+        "truncate_prompt_tokens": 16,
+        "truncation_direction": "Left",
+    },
+    "/embeddings": {"input": [[1, 2], [3]], "truncate": "END", "normalize": False},
+    "/api/embed": {"input": ["Hi"], "truncate": False, "options": {"num_ctx": 8}},
+    "/api/embeddings": {"prompt": "Hi", "keep_alive": "5m"},
+    "/v1/rerank": {
+        "query": "Hi",
+        "documents": ["a", {"text": "b", "title": "c"}],
+        "rank_fields": ["title", "text"],
+        "top_n": 1,
+        "return_documents": True,
+        "max_tokens_per_doc": 4,
+    },
+    "/rerank": {"query": "Hi", "texts": ["a"], "raw_scores": True, "return_text": True},
 }
 
 

@@ -86,8 +86,14 @@ class LayerAdapters:
         return handles
 
     def _check(self, name: str, path: str, update: LoraWeights) -> None:
-        if path not in self._linears or _UNSERVED.intersection(path.split(".")):
+        if _UNSERVED.intersection(path.split(".")):
             raise _unserved(name)
+        if path not in self._linears:
+            raise CakeError(
+                f"an adapter changes {name}, but this checkpoint has no such linear module; use "
+                "the checkpoint that the adapter was trained on, or merge the adapter into that",
+                "InvalidModel",
+            )
         (a, b), (features, columns) = update, self._linears[path].weight.shape
         if (a.shape[1:], b.shape) != ((columns,), (features, len(a))):
             raise CakeError(

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from cake_runtime.model.lora import LoraWeights
+from cake_runtime.model.quantize import QUANTIZERS, dequantize
 from tests.runtime import tiny
 
 PROMPTS = tiny.random_prompts(40, 5, 33, 24)
@@ -73,6 +74,16 @@ def hold(stages, adapters):
     return stages
 
 
+def dequantised(model, quantization):
+    """The float model that equals a dense one quantised at load."""
+    model = copy.deepcopy(model)
+    for name, weight in model.named_parameters():
+        if weight.dim() == 2:
+            kind = quantization if ".layers." in name else "int8"
+            weight.copy_(dequantize(kind, QUANTIZERS[kind](weight)))
+    return model
+
+
 class _Numbered:
     """A stage that gives each chunk the adapter of its prompt, whose index is the chunk's slot."""
 
@@ -96,3 +107,10 @@ def check_family(family, make_backend, atol=1e-4, chunk_tokens=(13,)):
     for size in chunk_tokens:
         torch.testing.assert_close(logits(stages, size), wanted, atol=atol, rtol=0)
     return stages
+
+
+def check_stages(stages, model, atol=2e-4):
+    """`model` has the numbers that the stages hold, which may be quantised there."""
+    adapters, models = two_adapters(model)
+    found = logits(hold(stages, adapters))
+    torch.testing.assert_close(found, merged_logits(models), atol=atol, rtol=0)

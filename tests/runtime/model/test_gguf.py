@@ -17,6 +17,7 @@ from cake_runtime.link.messages import Assignment, Hop
 from cake_runtime.worker.runner import ModelRunner
 from tests import llama_cpp
 from tests.runtime import tiny
+from tests.runtime.model import lora_cases
 from tests.runtime.model.test_families import multimodal, rewrite_tensors
 
 pytestmark = pytest.mark.external
@@ -161,10 +162,7 @@ def converted(tmp_path_factory):
             model, _ = multimodal(case.wrapper, case.model, **case.config)
         else:
             model = tiny.tiny_model(case.model, **case.config)
-        for path, tensor in model.named_parameters():
-            if tensor.dim() > 1 and "norm" not in path:
-                tensor.copy_((tensor / LEVEL).round().clamp(-1, 1) * LEVEL)
-        model.save_pretrained(root / name)
+        _in_three_levels(model).save_pretrained(root / name)
         if case.wrapper == "qwen3_vl_moe":  # Its experts are published transposed.
             model.save_pretrained(root / name, save_original_format=False)
             rewrite_tensors(root / name, _with_transposed_experts)
@@ -184,11 +182,18 @@ def converted(tmp_path_factory):
     gc.unfreeze()
 
 
+def _in_three_levels(model):
+    for path, tensor in model.named_parameters():
+        if tensor.dim() > 1 and "norm" not in path:
+            tensor.copy_((tensor / LEVEL).round().clamp(-1, 1) * LEVEL)
+    return model
+
+
 def _with_transposed_experts(tensors):
     return {name: x.mT if ".experts." in name else x for name, x in tensors.items()}
 
 
-def logits_of(file, eager):
+def stages_of(file, eager):
     stages, last = [], read_folder(file).config["num_hidden_layers"] - 1
     for layers in LayerRange(0, 1), LayerRange(2, last):
         runner = ModelRunner(str(file), None, "cpu")
@@ -196,7 +201,11 @@ def logits_of(file, eager):
         assignment = Assignment((1, 1), [Hop(layers, "")], load, tiny.BLOCKS, eager)
         runner.load(assignment, lambda *_: None)
         stages.append((runner._stage, layers))
-    return tiny.staged_logits(stages, PROMPTS, 23)
+    return stages
+
+
+def logits_of(file, eager):
+    return tiny.staged_logits(stages_of(file, eager), PROMPTS, 23)
 
 
 def test_the_served_the_tested_and_the_documented_architectures_are_one_list():
@@ -214,6 +223,12 @@ def test_two_workers_equal_the_unsplit_model(converted, name, kind):
     assert checkpoint.config["quantization_config"]["architecture"] == CASES[name].architecture
     assert kind.upper() in {tensor.dtype for tensor in checkpoint.tensors.values()}
     torch.testing.assert_close(logits_of(file, kind == "f16"), logits[name], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3", "qwen35", "granitehybrid", "deepseek2"])
+def test_adapters_fit_matrices_that_the_converter_reorders_or_splits(converted, name):
+    model = _in_three_levels(tiny.tiny_model(CASES[name].model, **CASES[name].config))
+    lora_cases.check_stages(stages_of(converted[0] / f"{name}-q8_0.gguf", eager=False), model)
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 3, "head_dim": 64}

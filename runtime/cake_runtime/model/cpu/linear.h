@@ -213,9 +213,10 @@ static void matmul_task(const void *job, int task) {
     const int out = (s->first / BAND + own % all) * BAND;
     const int row = first_rows[0] + own / all * TASK_ROWS;
     const int end = MIN(row + TASK_ROWS, first_rows[1]);
+    const int from = s->column + out, to = s->column + MIN(out + bands * BAND, s->outputs);
+    if (p->lora) prefetch_expansion(p->lora, row, from, to);
     multiply_bands(p, s, row, end, out, bands);
-    if (p->lora)
-        expand(p->lora, row, end, s->column + out, s->column + MIN(out + bands * BAND, s->outputs));
+    if (p->lora) expand(p->lora, row, end, from, to);
 }
 
 // Writes the rows of `y` in the sorted order.

@@ -8,7 +8,8 @@
 #include "scratch.h"
 
 #define STRIP_ROWS 4
-#define SHRINK_ROWS 16  // Rows per task.
+#define SHRINK_ROWS 16       // Rows per task.
+#define STRIP_PREFETCH 8192  // As many bytes as a matmul has on their way, over its four panels.
 
 // One adapter's update to `outputs` of a matrix's outputs. Its rank is 0 if there is none.
 struct update {
@@ -32,8 +33,12 @@ struct lora_job {
     _Alignas(64) atomic_int unshrunk;  // The shrink tasks that have not finished.
 };
 
-static int64_t strip_bytes(enum kind kind, int inputs) {
+INLINE int64_t strip_bytes(enum kind kind, int inputs) {
     return (int64_t)CEIL_DIV(inputs, 2) * 2 * LANES * width(kind);
+}
+
+INLINE void prefetch(const char *from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
 }
 
 // In BF16, a pair of inputs shares each 32-bit lane, as two vectors do in matmul.h.
@@ -49,7 +54,8 @@ INLINE void strip_tile(enum kind kind, int rows, const char *strip, int inputs, 
     UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
     int64_t k = 0;
     for (; k + 1 < inputs; k += 2) {
-        __builtin_prefetch(strip + k * LANES * width(kind) + 2048, 0, 2);
+        const int64_t ahead = k * LANES * width(kind) + STRIP_PREFETCH;
+        if (ahead < strip_bytes(kind, inputs)) __builtin_prefetch(strip + ahead, 0, 2);
         UNROLL for (int odd = 0; odd < 2; odd++) {
             const vec w = strip_weights(kind, strip, k, odd);
             UNROLL for (int r = 0; r < rows; r++)
@@ -100,6 +106,7 @@ static void shrink_task(const void *job, int task) {
         const struct update *u = update_of(j, row, projection);
         if (strip * LANES >= u->rank) continue;
         const char *weights = u->a + strip * strip_bytes(l.kind, l.inputs);
+        if (row == first) prefetch(weights, MIN(STRIP_PREFETCH, strip_bytes(l.kind, l.inputs)));
         vec sums[STRIP_ROWS];
         multiply_strip(l.kind, rows, weights, l.inputs, j->x + row * j->stride, j->stride, sums);
         for (int r = 0; r < rows; r++) ((vec *)shrunk_of(j, row + r, projection))[strip] = sums[r];
@@ -111,6 +118,16 @@ static void shrink_task(const void *job, int task) {
 INLINE void add_lanes(float *y, vec sum, int from, int to) {
     if (from <= 0 && to >= LANES) *(vec *)y += sum;
     else for (int i = MAX(from, 0); i < MIN(to, LANES); i++) y[i] += sum[i];
+}
+
+// A band's share of `b` is too short a run for the processor to fetch ahead by itself.
+static void prefetch_expansion(const struct lora_job *j, int row, int from, int to) {
+    for (int projection = 0; projection < j->lora->projections; projection++) {
+        const struct update u = *update_of(j, row, projection);
+        const int64_t bytes = strip_bytes(j->lora->kind, u.rank);
+        const int low = MAX(from - u.first, 0) / LANES, high = MIN(to - u.first, u.outputs);
+        if (u.rank) prefetch(u.b + low * bytes, (CEIL_DIV(high, LANES) - low) * bytes);
+    }
 }
 
 // Adds the updates to the outputs from `from` to `to` of some rows. Every shrink task must have

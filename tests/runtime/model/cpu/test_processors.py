@@ -16,12 +16,16 @@ from torch.nn import functional
 
 from cake_planner.model.layouts import GROUPED
 from cake_runtime.model.backend import Backend
+from cake_runtime.model.cpu import lora
 from cake_runtime.model.cpu.backend import NativeBackend, PackedBackend
 from cake_runtime.model.cpu.library import load_library
 from cake_runtime.model.cpu.matrix import PackedMatrix
 from cake_runtime.model.cuda.selftest.random_codes import RandomCodes
+from cake_runtime.model.decoder import Lora
+from cake_runtime.model.lora import add_lora
 from cake_runtime.model.matrix import MATRICES
 from tests.runtime import tiny
+from tests.runtime.model import lora_cases
 from tests.runtime.model.cpu import emulator
 from tests.runtime.model.cpu.logits import INTEGER_TOLERANCE, deviation, logits_of
 from tests.runtime.model.cpu.logits import quick_collections as quick_collections
@@ -155,3 +159,25 @@ def test_a_quantised_mixture_is_near_the_plain_one_in_any_batch(library, dtype, 
     )
     assert deviation(whole, plain) < INTEGER_TOLERANCE
     assert torch.equal(whole, chunked)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_adapters_equal_plain_torch_for_odd_sizes_in_any_batch(library, dtype):
+    generator = torch.Generator().manual_seed(0)
+    sizes = (2, 3, 24, 51), (2, 1100, 24), (39, 51), (39, 1100)
+    a, b, inputs, outputs = (torch.randn(size, generator=generator) / 4 for size in sizes)
+    a[1, :, 3:], a[1, 1] = 0, 0
+    stack = Lora(a.to(dtype), b.to(dtype), (0, 37, 1030, 1100))
+    packed = lora.pack_lora(stack, dtype, library.cake_lanes())
+    adapters = torch.tensor([2, 0, *[1] * 21, *[0] * 5, *[2] * 9, 1, 2], dtype=torch.int32)
+    found, wanted = outputs.clone(), outputs.clone()
+    lora.add_lora(library, packed, inputs, found, adapters)
+    add_lora(stack, inputs, wanted, adapters)
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=0)
+    assert torch.equal(found[adapters == 0], outputs[adapters == 0])
+    lora.add_lora(library, packed, inputs[2:3], outputs[2:3], adapters[2:3])
+    assert torch.equal(outputs[2], found[2])
+
+
+def test_the_c_step_with_adapters_equals_the_merged_models(library):
+    lora_cases.check_family("llama", lambda own: NativeBackend(library, own, torch.float32, "none"))

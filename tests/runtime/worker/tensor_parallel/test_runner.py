@@ -30,7 +30,7 @@ from cake_runtime.worker.runner import ModelRunner, OpenCheckpoint
 from cake_runtime.worker.tensor_parallel import commands
 from tests import llama_cpp
 from tests.runtime import tiny
-from tests.runtime.model import test_formats, test_gguf
+from tests.runtime.model import lora_cases, test_formats, test_gguf
 
 PROMPTS = tiny.random_prompts(40, 5)
 REFUSED = {
@@ -61,6 +61,11 @@ class TwoRanks:
 
     def load(self, *arguments, **settings):
         return self._compute.submit(load, self.runner, *arguments, **settings).result()
+
+    def hold(self, stages, adapters):
+        ranges, stage = [layers for _, layers in stages], stages[0][0]
+        self._compute.submit(stage.hold, ranges, tiny.BLOCKS, adapters=adapters).result()
+        return stages
 
     def close(self):
         self._compute.shutdown()
@@ -102,6 +107,16 @@ def test_every_accepted_family_equals_transformers(ranks, tmp_path, name):
     assert_equal(ranks.load(), model)
     assert_equal(ranks.load(eager=True), model)
     assert isinstance(ranks.runner._stage.backend.group, DistributedGroup)
+
+
+@pytest.mark.parametrize("name", ["llama-tied-biased", "phi3", "deepseek_v3"])
+def test_followers_get_their_adapters_and_keep_them_until_they_change(ranks, tmp_path, name):
+    saved(ranks, tmp_path, name)
+    stages, (_, (first, second), wanted) = ranks.load(), lora_cases.case(name)
+    in_order = [first, second], (1, 0, 2, 1)
+    for adapters, numbers in in_order, in_order, ([second, first], (2, 0, 1, 2)):
+        found = lora_cases.logits(ranks.hold(stages, adapters), numbers=numbers)
+        torch.testing.assert_close(found, wanted, atol=2e-4, rtol=0)
 
 
 def test_an_odd_number_of_kv_heads_is_divided_unevenly(ranks, tmp_path):

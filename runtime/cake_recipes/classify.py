@@ -65,6 +65,7 @@ def build(recipe: ClassifyRecipe, arguments: TrainingArguments) -> Trainer:
             config=config,
             dtype="float32",
             ignore_mismatched_sizes=True,
+            use_kernels=False,  # By default, kernels would be downloaded from the Hub and run.
         ),
         arguments,
         train_dataset=encode(rows.train),

@@ -15,7 +15,8 @@ class PolicyRecipe(Recipe, kw_only=True):
 
 def policy(recipe: PolicyRecipe, arguments: DPOConfig | GRPOConfig) -> dict[str, Any]:
     """The keyword arguments that both of TRL's trainers take."""
-    loading = {"revision": recipe.model_revision}
+    # By default transformers would download kernels from the Hub, and run them.
+    loading = {"revision": recipe.model_revision, "use_kernels": False}
     # By default TRL would spread each process's copy over all the GPUs.
     if arguments.world_size > 1:
         loading["device_map"] = None

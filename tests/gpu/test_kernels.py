@@ -46,11 +46,12 @@ def test_experts_at_full_size(kind, device, dtype):
         compare_experts(kind, rows, 16, 4, 2048, 768, device, dtype)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "int4_k", "int6_k", "mxfp4"])
 def test_the_tiles_of_an_ampere_gpu(kind, device, dtype, monkeypatch):
     older = dataclasses.replace(
         card.card_of(device, dtype), warpgroups=False, dependent_launch=False
     )
     monkeypatch.setattr(card, "card_of", lambda *_: older)
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")  # Triton then uses Ampere's instructions on Hopper.
     for rows in 1, 16, 64, 200:
-        compare_matmuls(kind, rows, 1000, 2880, True, device, dtype)
+        compare_matmuls(kind, rows, 1000, 2816, True, device, dtype)

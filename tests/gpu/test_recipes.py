@@ -27,6 +27,7 @@ def losses(recipe, folder, model, rows, **settings):
         )
     )
     assert trainer.model.device.type == "cuda"
+    assert not trainer.model.use_kernels
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 

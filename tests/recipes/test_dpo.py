@@ -38,6 +38,10 @@ def test_the_loss_falls_on_rows_that_were_held_out(trained):
     assert last["eval_rewards/accuracies"] == 1
 
 
+def test_no_kernel_comes_from_the_hub(trained):
+    assert not trained.model.use_kernels
+
+
 def test_the_weights_have_the_same_permissions_as_the_config(trained):
     folder = Path(trained.args.output_dir)
     assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode

@@ -38,12 +38,14 @@ class Llama4Mixture(nn.Module):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, None]:
         stock, hidden = self.stock, hidden_states[0]
         logits, chosen = nn.functional.linear(hidden, stock.router.weight).topk(stock.top_k)
-        # The routing weight scales an expert's input, so each choice needs a row of its own.
-        inputs = hidden[:, None] * logits.float().sigmoid().to(hidden.dtype)[..., None]
-        chosen = chosen.view(-1, 1)
-        ones = torch.ones_like(chosen, dtype=torch.float32)
-        routed = stock.experts(inputs.flatten(0, 1), chosen, ones).view(inputs.shape)
-        return stock.shared_expert(hidden) + routed.sum(1), None
+        weights = logits.float().sigmoid().to(hidden.dtype)
+        ones = torch.ones_like(chosen[:, :1], dtype=torch.float32)
+        output = stock.shared_expert(hidden)
+        # The routing weight scales an expert's input, so each choice is a call of its own. One call
+        # with more rows than tokens could look too large for a CUDA graph, and sync.
+        for weight, expert in zip(weights.split(1, 1), chosen.split(1, 1), strict=True):
+            output = output + stock.experts(hidden * weight, expert, ones)
+        return output, None
 
 
 def _gated(activation: nn.Module, gate_up: Tensor) -> Tensor:

@@ -6,13 +6,18 @@
 | INT8    | 2                   | A float32 scale for each feature                    |
 | FP8     | 2                   | A float32 scale for each 128 columns                |
 | INT4    | 4                   | A 16-bit scale and offset, in an int32, for each 32 |
-| GROUPED | 4 low nibbles       | One integer with all the factors of 32 columns      |
+| GROUPED | See below           | One integer with all the factors of 32 columns      |
 
 Eight halfwords make a chunk, and code j of its halfword i is column 8j + i. Threads feed a tensor
 core in that order, so a word is dequantised without leaving its thread.
 
-GROUPED is any other `GroupedLayout`. A row's low nibbles are followed by its high nibbles in the
-same order or, for codes of 5 or 6 bits, by their remaining bits in the order of the columns.
+GROUPED is any other `GroupedLayout`. A kernel turns each word of a chunk into two words of bytes: one
+with codes 0 and 2 of both halfwords, and one with codes 1 and 3. A row is stored to suit that:
+
+- Codes of 8 bits are those words: all the first ones, and then all the second ones.
+- Codes of 5 or 6 bits have their low nibbles first. Then a byte or a halfword for each word has the
+  other bits, in an order that a few instructions spread over the bytes.
+- Indices into a table are nibbles in the order of those bytes.
 """
 
 from enum import IntEnum
@@ -101,18 +106,28 @@ def _pack_grouped(
 ) -> PackedWeights:
     layout, rows, columns = GROUPED[kind], source.rows, source.columns
     codes = torch.empty(rows, columns * layout.bits // 16, device=device, dtype=torch.int16)
-    low, high = codes.tensor_split([columns // 4], 1)
     factors = _factor_words(layout, empty_factors(layout, 1, columns, device))
     factors = [words.new_empty(rows, words.shape[1]) for words in factors]
     for slab, (coded, *own) in source.coded(kind, device):
-        low[slab] = _nibbles(coded & 15)
-        if layout.bits == 8:
-            high[slab] = _nibbles(coded >> 4)
-        elif layout.bits > 4:
-            high[slab] = pack_bits(coded >> 4, layout.bits - 4).view(torch.int16)
+        codes[slab] = _grouped_codes(layout, coded)
         for whole, words in zip(factors, _factor_words(layout, own), strict=True):
             whole[slab] = words
     return PackedWeights(WeightLayout.GROUPED, codes, factors[0], bias, kind, *factors[1:])
+
+
+def _grouped_codes(layout: GroupedLayout, codes: Tensor) -> Tensor:
+    # Column 8j + i is [chunk, j // 2, j % 2, word i // 2, halfword i % 2].
+    split = torch.unflatten(codes, 1, (-1, 2, 2, 4, 2))
+    if layout.table:
+        parts = [pack_bits(split.permute(0, 1, 4, 3, 5, 2).flatten(1), 4)]
+    elif layout.bits == 8:
+        parts = [split.permute(0, 3, 1, 4, 5, 2).flatten(1)]
+    else:
+        parts = [_nibbles(codes & 15).view(torch.uint8)]
+    if 4 < layout.bits < 8:
+        order = (0, 1, 4, 3, 5, 2) if layout.bits == 5 else (0, 1, 4, 2, 5, 3)
+        parts.append(pack_bits((split >> 4).permute(order).flatten(1), layout.bits - 4))
+    return torch.cat(parts, 1).view(torch.int16)
 
 
 def _factor_words(layout: GroupedLayout, factors: list[Tensor]) -> list[Tensor]:

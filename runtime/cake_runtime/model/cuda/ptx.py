@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 _AND_OR = 0xEA
 """The truth table of `a & b | c`, for lop3."""
+_NOT_AND_OR = 0xAE
+"""That of `~a & b | c`."""
 _BOTH = 0x10001
 
 
@@ -62,6 +64,48 @@ def fp8(half: Half) -> str:
         for j in range(2)
     ]
     return _block(f"mov.b32 a, {0x8000 * _BOTH};", pairs)
+
+
+def weights(half: Half, bits: int) -> str:
+    """Returns the PTX for `(code - middle code) * scale + offset`, with float32 factors.
+
+    A code is the low `bits` of a halfword. The results are the two halves.
+    """
+    middle = 1 << bits - 1
+    if bits < 16 - half.exponent_bits:
+        centred = (
+            f"{_as_floats('w', '$2', 2 * middle - 1, half)}"
+            f"mov.b32 b, {(0x8000 | half.integers + middle) * _BOTH};"
+        )
+    else:  # The top bit lands in the exponent, so it is left out and decides what is subtracted.
+        centred = (
+            f"{_as_floats('w', '$2', middle - 1, half)}"
+            f"lop3.b32 b, $2, {middle * _BOTH}, {(0x8000 | half.integers) * _BOTH}, {_NOT_AND_OR};"
+        )
+    return (
+        f"{{ .reg .b32 a, b, scale, offset, w; mov.b32 a, {half.one * _BOTH};"
+        f"cvt.rn.{half.name}.f32 scale, $3, $3; cvt.rn.{half.name}.f32 offset, $4, $4; {centred}"
+        f"fma.rn.{half.name} w, w, a, b; fma.rn.{half.name} w, w, scale, offset;"
+        "mov.b32 {$0, $1}, w; }"
+    )
+
+
+def look_up(bits: int) -> str:
+    """Returns the PTX that turns a word's low four nibbles into their bytes from a table.
+
+    The table is four more words, and its entries have `bits` bits.
+    """
+    if bits < 8:  # For an index of 8 or more, prmt repeats an entry's top bit, which is zero.
+        steps = (
+            f"prmt.b32 a, $2, $3, $1; xor.b32 w, $1, {0x8888}; prmt.b32 b, $4, $5, w;"
+            "or.b32 w0, a, b;"
+        )
+    else:
+        steps = (
+            f"and.b32 w, $1, {0x7777}; prmt.b32 a, $2, $3, w; prmt.b32 b, $4, $5, w;"
+            f"shr.b32 w, $1, 1; lop3.b32 w, w, {0x4444}, {0x3210}, {_AND_OR}; prmt.b32 w0, a, b, w;"
+        )
+    return _block("", [steps])
 
 
 def _as_floats(target: str, source: str, mask: int, half: Half) -> str:

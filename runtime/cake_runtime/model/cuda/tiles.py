@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     """The number of programs that share the input columns (split-K)."""
     prefetch: int = 0
     """The columns that the program prefetches while earlier kernels are still running."""
+    early: bool = False
 
 
 def for_matrix(
@@ -70,3 +71,26 @@ def expert_rows(card: Card, rows: int, top_k: int, experts: int) -> int | None:
 
 def all_expert_rows(card: Card) -> tuple[int | None, ...]:
     return (1, 16, 32, 64, 128) if card.tensor_cores else (1, 16, None)
+
+
+KV_SPLITS = 32
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int = 4
+    stages: int = 2
+    splits: int = 1
+    prefetch: bool = False
+    merge_warps: int = 4
+
+
+def for_attention(card: Card, programs: int, dim: int, padded_dim: int, decodes: bool) -> AttentionTile:
+    queries = keys = min(max((8192 if card.tensor_cores else 2048) // padded_dim, 16), 64)
+    splits = 1
+    if decodes:
+        queries, splits = 16, min(-(-4 * card.processors // programs), KV_SPLITS)
+    if not card.tensor_cores and dim > 512:
+        queries //= 2
+    return AttentionTile(queries, keys, 4, 2 if card.tensor_cores else 1, splits)

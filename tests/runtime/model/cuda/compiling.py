@@ -27,6 +27,7 @@ from cake_runtime.model.cuda.selftest import probe_model
 from cake_runtime.model.cuda.selftest.random_codes import RandomCodes
 from cake_runtime.model.meta_model import MetaModel
 from cake_runtime.model.stage import Stage
+from tests.runtime.model.cuda import sass
 
 # The KiB of shared memory that a thread block may have, from the table of compute capabilities in
 # NVIDIA's CUDA programming guide.
@@ -55,6 +56,7 @@ def assert_sound(reports, targets):
     assert [r for r in reports if r["shared"] > 1024 * SHARED_KIB[r["target"]]] == []
     assert [report for report in reports if report["tf32"]] == []
     assert [report for report in reports if report["after_load"]] == []
+    assert [report for report in reports if report["wgmma_hazard"]] == []
 
 
 class CompileOnlyDriver:
@@ -89,6 +91,7 @@ def report_compiles(target, dtype, head_dim, layouts=(), rows=()):
                 seen.add(kernel.hash)
                 report = {"target": target, "kernel": kernel.name, "after_load": after_load}
                 report |= {"shared": kernel.metadata.shared, "tf32": ".tf32" in kernel.asm["ptx"]}
+                report["wgmma_hazard"] = sass.has_wgmma_hazard(kernel)
                 print(json.dumps(report), flush=True)
 
         return compile_only

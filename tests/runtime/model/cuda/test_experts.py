@@ -32,7 +32,9 @@ def compare_experts(kind, rows, total, choices, hidden, width, device, dtype, wr
             gated @ downs[e].T + down_bias[e]
         )
     found = experts.run_experts(Mlp(up, down, SILU, width, total), inputs, topk_ids, topk_weights)
-    assert_near(found, wanted, dtype)
+    # The tolerance is for numbers near 1. Where terms cancel, a sum keeps their rounding errors.
+    size = float(wanted.square().mean().sqrt())
+    assert_near(found / size, wanted / size, dtype)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 19])

@@ -28,21 +28,33 @@ def execute(text, dtype, outputs, *operands):
         return (a * b + c).to(dtype).view(torch.int32)[:, 0].long()
 
     def prmt(a, b, selector):
-        picks = (selector >> 4 * byte & 7 for byte in range(4))
-        return sum(((a | b << 32) >> 8 * pick & 255) << 8 * i for i, pick in enumerate(picks))
+        word = 0
+        for byte in range(4):
+            pick = selector >> 4 * byte
+            picked = (a | b << 32) >> 8 * (pick & 7) & 255
+            word |= torch.where(pick & 8 > 0, (picked >> 7) * 255, picked) << 8 * byte
+        return word
 
     def lop3(a, b, c, table):
         rows = ((a ^ (row >> 2) - 1, b ^ (row >> 1 & 1) - 1, c ^ (row & 1) - 1) for row in range(8))
         return sum((table >> row & 1) * (x & y & z) for row, (x, y, z) in enumerate(rows))
 
+    def cvt(high, low):
+        singles = torch.stack([low, high], 1).to(torch.int32).view(torch.float32)
+        return singles.to(dtype).view(torch.int32)[:, 0].long()
+
+    pair = "bf16x2" if dtype == torch.bfloat16 else "f16x2"
     instructions = {
         "mov.b32": lambda a: a,
         "and.b32": lambda a, b: a & b,
+        "or.b32": lambda a, b: a | b,
+        "xor.b32": lambda a, b: a ^ b,
         "shl.b32": lambda a, b: a << b,
         "shr.b32": lambda a, b: a >> b,
         "prmt.b32": prmt,
         "lop3.b32": lop3,
-        f"fma.rn.{'bf16x2' if dtype == torch.bfloat16 else 'f16x2'}": fma,
+        f"cvt.rn.{pair}.f32": cvt,
+        f"fma.rn.{pair}": fma,
     }
     registers = {f"${outputs + i}": WORDS * 0 + operand for i, operand in enumerate(operands)}
     for name, listed in re.findall(r"([\w.]+) ([^;]+);", text.partition(";")[2]):
@@ -76,3 +88,20 @@ def test_fp8(dtype, shortfall):
     found = execute(ptx.fp8(HALVES[dtype]), dtype, 2, WORDS, scales)
     wanted = codes(8).to(torch.uint8).view(torch.float8_e4m3fn).double() / 4
     assert torch.equal(found[~wanted.isnan()], wanted[~wanted.isnan()])
+
+
+@pytest.mark.parametrize("bits", range(4, 9))
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_weights(dtype, bits):
+    text = ptx.weights(HALVES[dtype], bits).replace("{$0, $1}", "$0")
+    factors = torch.tensor([0.25, -1.5]).view(torch.int32).tolist()
+    found = execute(text + "mov.b32 $1, 0;", dtype, 2, WORDS, *factors)[:, 0]
+    centred = (codes(16)[:, 0] & (1 << bits) - 1) - (1 << bits - 1)
+    assert torch.equal(found, (centred * 0.25 - 1.5).to(dtype).double())
+
+
+@pytest.mark.parametrize("bits", [7, 8])
+def test_look_up(bits):
+    table = (7 * torch.arange(16) % 16 * 2 ** (bits - 4)).to(torch.uint8)  # No pair makes a NaN.
+    found = execute(ptx.look_up(bits), torch.half, 1, WORDS, *table.view(torch.uint32).tolist())
+    assert torch.equal(found[:, 0].half().view(torch.uint8), table[codes(4)[..., 0]])

@@ -17,8 +17,10 @@ from torch import Tensor
 
 from cake_planner.batching import BLOCK_TOKENS
 from cake_runtime.model.attention import paged_for
-from cake_runtime.model.cuda import card
+from cake_runtime.model.cuda import card, tiles
 from cake_runtime.model.cuda.kernels import launch
+from cake_runtime.model.cuda.kernels.dequantize import prefetch_lines
+from cake_runtime.model.cuda.kernels.wgmma import finished_dot
 from cake_runtime.model.forward_batch import ForwardBatch
 from cake_runtime.model.kv_cache import INT8_LIMIT, KVCache, LayerKVCache
 
@@ -26,12 +28,7 @@ SHORT_CHUNK = 16
 """The most tokens that a chunk can have and still count as a decode: one token and its drafts."""
 
 _MIN_TILE = 16
-_MAX_TILE = 64
-_MAX_SCALAR_DIM = 512
-"""Without tensor cores, the smallest tiles of a wider head exceed Turing's shared memory."""
-_MAX_SPLITS = 32
 _STORE_TILE = 1024
-_PROGRAMS_PER_PROCESSOR = 4
 _NO_WINDOW = 1 << 30
 _CHUNKS_AT_ONCE = tl.constexpr(128)
 _INT8_LIMIT = tl.constexpr(INT8_LIMIT)
@@ -79,33 +76,29 @@ def attend_to_stored(
     latent_dim = value_dim * spec.latent
     padded_dim, padded_value_dim = _padded(dim - latent_dim), _padded(value_dim)
     gpu = card.card_of(query.device, query.dtype)
-    tile_elements = 8192 if gpu.tensor_cores else 2048
-    query_tile = key_tile = min(
-        max(tile_elements // max(padded_dim, padded_value_dim), _MIN_TILE), _MAX_TILE
-    )
+    decodes = all(len(chunk.tokens) <= SHORT_CHUNK for chunk in batch.chunks)
+    tile = tiles.for_attention(gpu, rows * kv_heads, dim, max(padded_dim, padded_value_dim), decodes)
     parts = output = query.new_empty((rows, heads, value_dim))
-    splits, log_sums = 1, None
-    if all(len(chunk.tokens) <= SHORT_CHUNK for chunk in batch.chunks):
-        query_tile = _MIN_TILE
-        programs = _PROGRAMS_PER_PROCESSOR * gpu.processors
-        splits = min(triton.cdiv(programs, rows * kv_heads), _MAX_SPLITS)
-        parts = query.new_empty((rows, heads, splits, value_dim), dtype=torch.float32)
-        log_sums = query.new_empty((rows, heads, splits), dtype=torch.float32)
-    if not gpu.tensor_cores and dim > _MAX_SCALAR_DIM:
-        query_tile //= 2
-    _attend[rows * group // query_tile + chunks, kv_heads, splits](
+    log_sums = None
+    if decodes:
+        parts = query.new_empty((rows, heads, tile.splits, value_dim), dtype=torch.float32)
+        log_sums = query.new_empty((rows, heads, tile.splits), dtype=torch.float32)
+    _attend[rows * group // tile.queries + chunks, kv_heads, tile.splits](
         *(query, kv_cache.keys, kv_cache.values, kv_cache.key_scales, kv_cache.value_scales),
         *(parts, log_sums, batch.spans, batch.block_tables, sinks, chunks),
         *(min(window or _NO_WINDOW, _NO_WINDOW), float(scale), cap and float(cap)),
         *(kv_heads, group, dim, padded_dim, value_dim, padded_value_dim),
-        *(latent_dim, spec.chunked, query_tile, key_tile, BLOCK_TOKENS),
+        *(latent_dim, spec.chunked, tile.queries, tile.keys, BLOCK_TOKENS, gpu.warpgroups),
+        tile.prefetch,
         **launch.options(query),
-        num_stages=2 if gpu.tensor_cores else 1,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
-    if log_sums is not None:
+    if decodes:
         _merge[(rows * heads,)](
-            *(parts, log_sums, output, splits, value_dim, padded_value_dim, _MAX_SPLITS),
+            *(parts, log_sums, output, tile.splits, value_dim, padded_value_dim, tiles.KV_SPLITS),
             **launch.options(query),
+            num_warps=tile.merge_warps,
         )
     return output
 
@@ -161,6 +154,12 @@ def _find_tile(spans, chunks, GROUP: tl.constexpr, TILE: tl.constexpr):
     return chunk, (tile - first_row * GROUP // TILE - chunk) * TILE
 
 
+@triton.jit
+def _slots(block_table, positions, valid, BLOCK: tl.constexpr):
+    """Returns the KV cache slots of these positions. That of an invalid one is undefined."""
+    return tl.load(block_table + positions // BLOCK, valid).to(tl.int64) * BLOCK + positions % BLOCK
+
+
 @triton.jit(do_not_specialize=["spans", "block_tables", "chunks", "window"])
 def _attend(
     query,
@@ -188,6 +187,8 @@ def _attend(
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     BLOCK: tl.constexpr,
+    WARPGROUPS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Computes one tile of attention with an online softmax in base 2."""
@@ -196,6 +197,19 @@ def _attend(
     span = spans + 4 * chunk
     first_row, rows = tl.load(span), tl.load(span + 1)
     start, block_table = tl.load(span + 2), block_tables + tl.load(span + 3)
+    VALUE_STRIDE: tl.constexpr = DIM if LATENT_DIM else VALUE_DIM
+    first_position = start + first_query // GROUP
+    oldest = tl.maximum(first_position + 1 - window, 0)
+    newest = start + tl.minimum((first_query + QUERY_TILE - 1) // GROUP, rows - 1)
+    keys_per_split = tl.cdiv(newest + 1 - oldest, splits * KEY_TILE) * KEY_TILE
+    begin = oldest + split * keys_per_split
+    end = tl.minimum(begin + keys_per_split, newest + 1)
+    if PDL and PREFETCH:
+        if (first_query < rows * GROUP) & (begin < end):
+            firsts = tl.minimum(begin + tl.arange(0, KEY_TILE), end - 1)
+            lines = _slots(block_table, firsts, None, BLOCK) * KV_HEADS + kv_head
+            prefetch_lines(keys, lines, 0, DIM, PADDED_DIM)
+            prefetch_lines(values, lines, 0, VALUE_STRIDE, PADDED_VALUE_DIM)
     launch.wait(PDL)
     if first_query >= rows * GROUP:
         return
@@ -206,18 +220,13 @@ def _attend(
     heads = ((first_row + queries // GROUP) * KV_HEADS + kv_head) * GROUP + queries % GROUP
     dims = LATENT_DIM + tl.arange(0, PADDED_DIM)[None, :]
     value_dims = tl.arange(0, PADDED_VALUE_DIM)[None, :]
-    VALUE_STRIDE: tl.constexpr = DIM if LATENT_DIM else VALUE_DIM
     own_query = query + heads[:, None] * DIM
     q = tl.load(own_query + dims, valid[:, None] & (dims < DIM), other=0.0)
     if LATENT_DIM:
         latent_q = tl.load(own_query + value_dims, valid[:, None] & (value_dims < VALUE_DIM), 0.0)
     reach = (positions % window + 1)[:, None] if CHUNKED else window
-
-    oldest = tl.maximum(start + first_query // GROUP + 1 - window, 0)
-    end = start + tl.minimum((first_query + QUERY_TILE - 1) // GROUP + 1, rows)
-    keys_per_split = tl.cdiv(end - oldest, splits * KEY_TILE) * KEY_TILE
-    begin = oldest + split * keys_per_split
-    end = tl.minimum(begin + keys_per_split, end)
+    # Every query of the tile sees the keys from here up to the first query's own.
+    seen_by_all = newest - newest % window if CHUNKED else newest + 1 - window
 
     # The initial maximum is finite, so a query that sees no key in a tile avoids inf - inf.
     max_score = tl.full([QUERY_TILE], -1e30, tl.float32)
@@ -229,8 +238,7 @@ def _attend(
     for first_key in range(begin, end, KEY_TILE):
         key_positions = first_key + tl.arange(0, KEY_TILE)
         stored = key_positions < end
-        block = tl.load(block_table + key_positions // BLOCK, stored, other=0).to(tl.int64)
-        vectors = (block * BLOCK + key_positions % BLOCK) * KV_HEADS + kv_head
+        vectors = _slots(block_table, key_positions, stored, BLOCK) * KV_HEADS + kv_head
         # An unwritten slot may hold NaN, which a probability of zero would not remove.
         k = tl.load(keys + vectors[:, None] * DIM + dims, stored[:, None] & (dims < DIM), other=0)
         readable = stored[:, None] & (value_dims < VALUE_DIM)
@@ -245,15 +253,16 @@ def _attend(
             scores *= scale * _LOG2_E
         else:  # tanh(x) is 2 sigmoid(2x) - 1.
             scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * _LOG2_E)
-        distance = positions[:, None] - key_positions[None, :]
-        visible = stored[None, :] & (distance >= 0) & (distance < reach)
-        scores = tl.where(visible, scores, float("-inf"))
+        if (first_key < seen_by_all) | (first_key + KEY_TILE > first_position):
+            distance = positions[:, None] - key_positions[None, :]
+            visible = stored[None, :] & (distance >= 0) & (distance < reach)
+            scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
         total = total * rescale + tl.sum(probs, 1)
         if value_scales is not None:  # Scaling the probabilities instead could underflow float16.
             v = (v * tl.load(value_scales + vectors, stored, other=0.0)[:, None]).to(q.dtype)
-        acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        acc = finished_dot(probs.to(v.dtype), v, acc * rescale[:, None], WARPGROUPS)
         max_score = new_max
 
     total = tl.maximum(total, 1e-30)

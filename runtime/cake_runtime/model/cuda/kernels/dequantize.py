@@ -11,6 +11,7 @@ import triton.language as tl
 
 from cake_planner.model.layouts import FP8_GROUP
 from cake_runtime.model.cuda import ptx
+from cake_runtime.model.cuda.kernels import launch
 from cake_runtime.model.cuda.layouts import WeightLayout
 
 FLOAT, INT8, FP8, INT4, _ = (tl.constexpr(layout.value) for layout in WeightLayout)
@@ -25,15 +26,21 @@ _INT4_BFLOAT16, _INT4_FLOAT16, _INT8_BFLOAT16, _INT8_FLOAT16, _FP8_BFLOAT16, _FP
 
 
 @triton.jit
-def _load(matrix, lines, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr):
-    """Loads [lines, WIDTH] from a matrix with COUNT columns, with zeros past the last column."""
-    return load_columns(matrix + lines[:, None] * COUNT, k_step, COUNT, WIDTH)
+def _load(matrix, lines, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None):
+    return load_columns(matrix + lines[:, None] * COUNT, k_step, COUNT, WIDTH, RUN)
 
 
 @triton.jit
-def load_columns(starts, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr):
+def load_columns(starts, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None):
+    """Loads [lines, WIDTH] from rows of COUNT columns, with zeros past the last column.
+
+    A thread takes at most RUN columns in a row. If it took more than belong to its own codes,
+    threads would have to exchange them.
+    """
     columns = k_step * WIDTH + tl.arange(0, WIDTH)[None, :]
     pointers = starts + columns
+    if RUN is not None:
+        pointers = tl.multiple_of(pointers, [1, RUN * starts.dtype.element_ty.itemsize])
     return tl.load(pointers) if COUNT % WIDTH == 0 else tl.load(pointers, columns < COUNT, other=0)
 
 
@@ -59,15 +66,6 @@ def _scale_and_offset(factors, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def int4_factors(scale, offset, DTYPE: tl.constexpr):
-    """The inverse of `_scale_and_offset`, for a 16-bit DTYPE."""
-    if DTYPE.is_bf16():
-        offset += _BFLOAT16_ZERO * scale
-    low = scale.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)
-    return low | offset.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32) << 16
-
-
-@triton.jit
 def tile_of(
     codes,
     factors,
@@ -88,7 +86,7 @@ def tile_of(
             _load(codes, lines, k_step, COLUMNS // 4, WIDTH // 4), LINES, WIDTH // 32, 8
         )
         both = _load(factors, lines, k_step, COLUMNS // 32, WIDTH // 32)[:, :, None]
-        a, b, c, d = int4(chunks, both, DTYPE, PTX)
+        a, b, c, d = _int4(chunks, both, DTYPE, PTX)
         tile = tl.permute(tl.join(tl.join(a, b), tl.join(c, d)), 0, 1, 4, 3, 2)
     else:
         halfwords = _load(codes, lines, k_step, (COLUMNS + 15) // 16 * 8, WIDTH // 2)
@@ -103,7 +101,7 @@ def tile_of(
 
 
 @triton.jit
-def int4(chunks, factors, DTYPE: tl.constexpr, PTX: tl.constexpr):
+def _int4(chunks, factors, DTYPE: tl.constexpr, PTX: tl.constexpr):
     if PTX:
         TEXT: tl.constexpr = _INT4_BFLOAT16 if DTYPE.is_bf16() else _INT4_FLOAT16
         a, b, c, d = tl.inline_asm_elementwise(
@@ -117,15 +115,17 @@ def int4(chunks, factors, DTYPE: tl.constexpr, PTX: tl.constexpr):
     else:
         scale, offset = _scale_and_offset(factors, DTYPE)
         wide = chunks.to(tl.int32)
-        a, b = _nibble(wide) * scale + offset, _nibble(wide >> 4) * scale + offset
-        c, d = _nibble(wide >> 8) * scale + offset, _nibble(wide >> 12) * scale + offset
+        a = as_float(wide & 15, 0) * scale + offset
+        b = as_float(wide >> 4 & 15, 0) * scale + offset
+        c = as_float(wide >> 8 & 15, 0) * scale + offset
+        d = as_float(wide >> 12 & 15, 0) * scale + offset
     return a, b, c, d
 
 
 @triton.jit
-def _nibble(bits):
-    """Converts a code by placing it in the low bits of the float 2**23, which beats a cast."""
-    return (bits & 15 | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+def as_float(code, ZERO: tl.constexpr):
+    """Returns `code - ZERO` by way of the low bits of the float 2**23, which beats a cast."""
+    return (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
 
 
 @triton.jit
@@ -171,63 +171,88 @@ def times_row(
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     LAYOUT: tl.constexpr,
+    WAIT: tl.constexpr,
 ):
     """Returns [lines, chunks]: the dot product of each chunk with the inputs at `row`."""
     if LAYOUT == FLOAT:
+        weights = _load(codes, lines, k_step, COLUMNS, WIDTH)
+        launch.wait(WAIT)
         inputs = _load(row, tl.zeros([1], tl.int32), k_step, COLUMNS, WIDTH).to(tl.float32)
-        products = _load(codes, lines, k_step, COLUMNS, WIDTH).to(tl.float32) * inputs
+        products = weights.to(tl.float32) * inputs
         sums = tl.sum(tl.reshape(products, lines.shape[0], WIDTH // 8, 8), 2)
     else:
-        sums, total = code_sums(codes, lines, k_step, row, COLUMNS, WIDTH, LAYOUT)
         if LAYOUT == FP8:
-            sums *= 2.0**20 * _fp8_scales(factors, lines, k_step, COLUMNS, WIDTH)
+            scales = _fp8_scales(factors, lines, k_step, COLUMNS, WIDTH)
+        elif LAYOUT == INT4:
+            both = _load(factors, lines, k_step, COLUMNS // 32, WIDTH // 32, 1)
+        sums, total = _code_sums(codes, lines, k_step, row, COLUMNS, WIDTH, LAYOUT, WAIT)
+        if LAYOUT == FP8:
+            sums *= 2.0**20 * scales
         elif LAYOUT == INT8:
             sums = sums * 2.0**49 - 128 * total
         else:
-            both = _load(factors, lines, k_step, COLUMNS // 32, WIDTH // 32)
             scale, offset = _scale_and_offset(both, row.dtype.element_ty)
             sums = sums * 2.0**49 * scale + total * offset
     return sums
 
 
 @triton.jit
-def code_sums(
-    codes, lines, k_step, row, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr
+def _code_sums(
+    codes, lines, k_step, row, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, WAIT: tl.constexpr
 ):
-    """Returns each chunk's sum of `_code_times`, and the sum of its inputs.
-
-    A code is masked in place in its word and read as a subnormal float, which runs at full speed.
-    The input is scaled to cancel that power of two, so a weight costs one mask and one
-    multiply-add.
-    """
+    """Returns each chunk's sum of `_code_times`, and the sum of its inputs."""
     BITS: tl.constexpr = 4 if LAYOUT == INT4 else 8
     SPAN: tl.constexpr = 128 // BITS
     CHUNKS: tl.constexpr = WIDTH // SPAN
     stored = codes.to(tl.pointer_type(tl.int32))
     words = _load(stored, lines, k_step, (COLUMNS + SPAN - 1) // SPAN * 4, CHUNKS * 4)
+    launch.wait(WAIT)
     words = tl.reshape(words, lines.shape[0], CHUNKS, 4)
     if LAYOUT == INT8:
         words ^= -0x7F7F7F80  # Adds 128 to each byte.
     starts = k_step * WIDTH + SPAN * tl.arange(0, CHUNKS)[None, :, None]
     products, total = tl.zeros(words.shape, tl.float32), tl.zeros([1, CHUNKS, 4], tl.float32)
     for j in tl.static_range(16 // BITS):
-        columns = starts + 8 * j + tl.arange(0, 8)[None, None, :]
-        inputs = tl.load(row + columns, columns < COLUMNS, other=0.0).to(tl.float32)
-        even, odd = tl.split(tl.reshape(inputs, 1, CHUNKS, 4, 2))
-        products += _code_times(words, even, j * BITS, BITS, LAYOUT)
-        products += _code_times(words, odd, j * BITS + 16, BITS, LAYOUT)
-        total += even + odd
+        products, total = add_piece(
+            products, total, words, row, starts + 8 * j, COLUMNS, j * BITS, BITS, LAYOUT == FP8
+        )
     return tl.sum(products, 2), tl.sum(total, 2)
 
 
 @triton.jit
-def _code_times(words, inputs, AT: tl.constexpr, BITS: tl.constexpr, LAYOUT: tl.constexpr):
-    """Returns the code at bit AT times its input, divided by 2**20 in FP8 and else by 2**49."""
-    if LAYOUT == FP8:
+def add_piece(
+    products,
+    total,
+    words,
+    row,
+    starts,
+    COLUMNS: tl.constexpr,
+    AT: tl.constexpr,
+    BITS: tl.constexpr,
+    IS_FP8: tl.constexpr,
+):
+    """Adds the eight columns from each of `starts`, whose codes are at bit AT of the halfwords."""
+    columns = starts + tl.arange(0, 8)[None, None, :]
+    inputs = tl.load(row + columns, columns < COLUMNS, other=0.0).to(tl.float32)
+    even, odd = tl.split(tl.reshape(inputs, 1, words.shape[1], 4, 2))
+    products += _code_times(words, even, AT, BITS, IS_FP8)
+    products += _code_times(words, odd, AT + 16, BITS, IS_FP8)
+    return products, total + (even + odd)
+
+
+@triton.jit
+def _code_times(words, inputs, AT: tl.constexpr, BITS: tl.constexpr, IS_FP8: tl.constexpr):
+    """Returns the code at bit AT times its input, divided by 2**20 in FP8 and else by 2**49.
+
+    A code is masked in place in its word and read as a subnormal float, which runs at full speed.
+    The input is scaled to cancel that power of two, so a weight costs one mask and one
+    multiply-add.
+    """
+    if IS_FP8:
         product = top_byte_as_fp8(words << 24 - AT) * (inputs * 2.0**100)
     else:
         # Floats are evenly spaced only in the low 24 bits.
-        SHIFT: tl.constexpr = 8 if AT >= 24 else 0
+        SHIFT: tl.constexpr = 0 if AT < 24 else 24 if BITS == 8 else 8
         code = (words >> SHIFT & (1 << BITS) - 1 << AT - SHIFT).to(tl.float32, bitcast=True)
         product = code * (inputs * 2.0 ** (100 - AT + SHIFT))
     return product

@@ -24,6 +24,7 @@ from cake_runtime.model.cuda.kernels.dequantize import (
     tile_of,
     times_row,
 )
+from cake_runtime.model.cuda.kernels.wgmma import finished_dot
 from cake_runtime.model.cuda.layouts import PackedWeights, WeightLayout
 from cake_runtime.model.cuda.tiles import Tile
 
@@ -67,7 +68,7 @@ def multiply(
         *((groups.experts, groups.pairs) if groups else (None, None)),
         *(topk_weights, input_rows, rows, row_tiles, features, outputs.stride(1)),
         *(columns, packed.layout.value, packed.grouped, gpu.ptx, gpu.warpgroups),
-        *(tile.rows, tile.features, tile.width, tile.prefetch),
+        *(tile.rows, tile.features, tile.width, tile.prefetch, tile.early, tile.stages),
         **launch.options(inputs),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -145,6 +146,8 @@ def _multiply(
     FEATURES: tl.constexpr,
     WIDTH: tl.constexpr,
     PREFETCH: tl.constexpr,
+    EARLY: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ):
     DTYPE: tl.constexpr = inputs.dtype.element_ty
@@ -161,7 +164,11 @@ def _multiply(
             prefetch(codes, factors, lines, first_step * WIDTH, COLUMNS, PREFETCH, LAYOUT)
         else:
             grouped.prefetch(codes, factors, lines, first_step * WIDTH, COLUMNS, PREFETCH, GROUPED)
-    launch.wait(PDL)
+    WAIT: tl.constexpr = PDL and EARLY and ROWS == 1 and experts is None
+    if WAIT:
+        launch.gdc_launch_dependents()
+    else:
+        launch.wait(PDL)
 
     rows = row_tile * ROWS + tl.arange(0, ROWS)
     if experts is not None:
@@ -176,12 +183,12 @@ def _multiply(
         SPAN: tl.constexpr = 8 if LAYOUT == FLOAT else 16 if LAYOUT <= FP8 else 32  # A chunk.
         row = inputs + row_tile % input_rows * COLUMNS
         chunks = tl.zeros([FEATURES, WIDTH // SPAN], tl.float32)
-        for k_step in range(first_step, last_step):
+        for k_step in tl.range(first_step, last_step, num_stages=STAGES):
             if GROUPED is None:
-                chunks += times_row(codes, factors, lines, k_step, row, COLUMNS, WIDTH, LAYOUT)
+                chunks += times_row(codes, factors, lines, k_step, row, COLUMNS, WIDTH, LAYOUT, WAIT)
             else:
                 chunks += grouped.times_row(
-                    codes, factors, outer, lines, k_step, row, COLUMNS, WIDTH, GROUPED
+                    codes, factors, outer, lines, k_step, row, COLUMNS, WIDTH, GROUPED, PTX, WAIT
                 )
         sums = tl.sum(chunks, 1)[:, None]
     else:
@@ -195,7 +202,7 @@ def _multiply(
             x = tl.load(sources + columns, valid[:, None] & (columns < COLUMNS), other=0.0)
             if PTX and LAYOUT != FLOAT and not WARPGROUPS:
                 weights, x = _in_fours(weights), _in_fours(x)
-            sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
+            sums = finished_dot(weights, tl.trans(x), sums, WARPGROUPS)
 
     if LAYOUT == INT8:
         sums *= tl.load(factors + lines)[:, None]

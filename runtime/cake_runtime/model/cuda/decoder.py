@@ -58,11 +58,10 @@ class DecoderSegment:
             hidden = _scaled(embedding.matrix.rows(batch.tokens), self._embedding_scale)
         assert hidden is not None
         hidden, update, images = hidden.contiguous(), _PendingResidual(), batch.image_features
-        if images:
+        if images and embedding:
             hidden[images.rows] = images.features[0]
-        for index, (layer, kv_cache) in enumerate(
-            zip(self._decoder.layers, self._kv_caches, strict=True)
-        ):
+        layers = zip(self._decoder.layers, self._kv_caches, strict=True)
+        for index, (layer, kv_cache) in enumerate(layers, self._decoder.first_layer):
             if images and 0 < index < len(images.features):
                 hidden, update = update.add_to(hidden, None)[0], _PendingResidual()
                 hidden.index_add_(0, images.rows, images.features[index])
@@ -101,12 +100,9 @@ class DecoderSegment:
             qkv, norms, block.rope, *places, kv_cache, batch.long_rope, *rest
         )
         options = block.scale, block.window, block.soft_cap, block.sinks
-        seen = (
-            replace(batch, last_keys=None)
-            if block.causal and batch.last_keys is not None
-            else batch
-        )
-        attended = attention.attend_to_stored(query, kv_cache, seen, *options)
+        if block.causal and batch.last_keys is not None:
+            batch = replace(batch, last_keys=None)
+        attended = attention.attend_to_stored(query, kv_cache, batch, *options)
         return self._parts(block.output, layer.loras.output, attended.flatten(1), batch)
 
     def _mlp(self, layer: DecoderLayer, inputs: Tensor, batch: ForwardBatch) -> Tensor:

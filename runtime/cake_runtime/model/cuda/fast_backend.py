@@ -136,7 +136,7 @@ class FastBackend(Backend):
         has_head = self.meta_model.has_head(layers)
         inputs = self._zeros(rows, config.hidden_size)
         outputs = self._zeros(rows, config.vocab_size if has_head else config.hidden_size)
-        mrope = "mrope_section" in (getattr(config, "rope_parameters", None) or ())
+        mrope = bool(self.meta_model.rope_sections)
         return graphs.GraphedSegment(
             segment, inputs, outputs, has_head, self._buckets, self._record, mrope
         )

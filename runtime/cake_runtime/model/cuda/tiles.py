@@ -86,7 +86,9 @@ class AttentionTile(NamedTuple):
     merge_warps: int = 4
 
 
-def for_attention(card: Card, programs: int, dim: int, padded_dim: int, decodes: bool) -> AttentionTile:
+def for_attention(
+    card: Card, programs: int, dim: int, padded_dim: int, decodes: bool
+) -> AttentionTile:
     queries = keys = min(max((8192 if card.tensor_cores else 2048) // padded_dim, 16), 64)
     splits = 1
     if decodes:

@@ -77,7 +77,9 @@ def attend_to_stored(
     padded_dim, padded_value_dim = _padded(dim - latent_dim), _padded(value_dim)
     gpu = card.card_of(query.device, query.dtype)
     decodes = all(len(chunk.tokens) <= SHORT_CHUNK for chunk in batch.chunks)
-    tile = tiles.for_attention(gpu, rows * kv_heads, dim, max(padded_dim, padded_value_dim), decodes)
+    tile = tiles.for_attention(
+        gpu, rows * kv_heads, dim, max(padded_dim, padded_value_dim), decodes
+    )
     parts = output = query.new_empty((rows, heads, value_dim))
     log_sums = None
     if decodes:

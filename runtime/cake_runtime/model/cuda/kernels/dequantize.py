@@ -26,12 +26,16 @@ _INT4_BFLOAT16, _INT4_FLOAT16, _INT8_BFLOAT16, _INT8_FLOAT16, _FP8_BFLOAT16, _FP
 
 
 @triton.jit
-def _load(matrix, lines, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None):
+def _load(
+    matrix, lines, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None
+):
     return load_columns(matrix + lines[:, None] * COUNT, k_step, COUNT, WIDTH, RUN)
 
 
 @triton.jit
-def load_columns(starts, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None):
+def load_columns(
+    starts, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None
+):
     """Loads [lines, WIDTH] from rows of COUNT columns, with zeros past the last column.
 
     A thread takes at most RUN columns in a row. If it took more than belong to its own codes,
@@ -198,7 +202,14 @@ def times_row(
 
 @triton.jit
 def _code_sums(
-    codes, lines, k_step, row, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, WAIT: tl.constexpr
+    codes,
+    lines,
+    k_step,
+    row,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    WAIT: tl.constexpr,
 ):
     """Returns each chunk's sum of `_code_times`, and the sum of its inputs."""
     BITS: tl.constexpr = 4 if LAYOUT == INT4 else 8

@@ -91,7 +91,9 @@ def _piece(words, scale, offset, GROUPED: tl.constexpr, DTYPE: tl.constexpr, PTX
         )
     else:
         low = (dequantize.as_float(words & 2 * MIDDLE - 1, MIDDLE) * scale + offset).to(DTYPE)
-        high = (dequantize.as_float(words >> 16 & 2 * MIDDLE - 1, MIDDLE) * scale + offset).to(DTYPE)
+        high = (dequantize.as_float(words >> 16 & 2 * MIDDLE - 1, MIDDLE) * scale + offset).to(
+            DTYPE
+        )
     return tl.join(low, high)
 
 
@@ -208,7 +210,14 @@ def _look_up(nibbles, GROUPED: tl.constexpr, PTX: tl.constexpr):
 
 @triton.jit
 def _load_factors(
-    factors, outer, lines, k_step, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, GROUPED: tl.constexpr, RUN: tl.constexpr
+    factors,
+    outer,
+    lines,
+    k_step,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPED: tl.constexpr,
+    RUN: tl.constexpr,
 ):
     """Returns the words with each chunk's own factors, and with those of its block or row."""
     starts = factors + lines[:, None] * (COLUMNS // 32)

@@ -20,7 +20,7 @@ _ROWS = tl.constexpr(16)
 _RANKS = tl.constexpr(16)
 _WIDTH = tl.constexpr(128)
 """The columns that `shrink` reads in each step, and the features that `expand` writes."""
-_SPLITS = tl.constexpr(16)
+_MAX_SPLITS = 16
 """A has so few rows that only split-K gives a GPU enough programs."""
 
 
@@ -28,14 +28,15 @@ def add_lora(lora: Lora, inputs: Tensor, outputs: Tensor, adapters: Tensor) -> N
     """See `model.lora.add_lora`."""
     (rows, columns), (_, projections, rank, _) = inputs.shape, lora.a.shape
     row_tiles, ranks = triton.cdiv(rows, _ROWS.value), projections * rank
-    shrunk = inputs.new_empty((_SPLITS.value, rows, ranks), dtype=torch.float32)
+    splits = min(triton.cdiv(columns, _WIDTH.value), _MAX_SPLITS)
+    shrunk = inputs.new_empty((splits, rows, ranks), dtype=torch.float32)
     options = launch.options(inputs)
-    _shrink[row_tiles, triton.cdiv(ranks, _RANKS.value), _SPLITS.value](
-        inputs.contiguous(), lora.a, adapters, shrunk, rows, ranks, columns, **options
+    _shrink[row_tiles, triton.cdiv(ranks, _RANKS.value), splits](
+        inputs.contiguous(), lora.a, adapters, shrunk, rows, ranks, columns, splits, **options
     )
     tiles = sum(triton.cdiv(stop - start, _WIDTH.value) for start, stop in pairwise(lora.bounds))
     _expand[row_tiles, tiles](
-        *(shrunk, lora.b, adapters, outputs, rows, outputs.stride(0), rank, lora.bounds),
+        *(shrunk, lora.b, adapters, outputs, rows, outputs.stride(0), rank, lora.bounds, splits),
         **options,
         num_stages=1,
     )
@@ -61,9 +62,10 @@ def _shrink(
     row_count,
     RANKS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    STEPS: tl.constexpr = (COLUMNS + _SPLITS * _WIDTH - 1) // (_SPLITS * _WIDTH)
+    STEPS: tl.constexpr = (COLUMNS + SPLITS * _WIDTH - 1) // (SPLITS * _WIDTH)
     rows, numbers = _tile_of_rows(adapters, row_count)
     ranks, split = tl.program_id(1) * _RANKS + tl.arange(0, _RANKS), tl.program_id(2)
     lines, number = tl.minimum(ranks, RANKS - 1).to(tl.int64), tl.max(numbers)
@@ -96,6 +98,7 @@ def _expand(
     output_stride,
     RANK: tl.constexpr,
     BOUNDS: tl.constexpr,
+    SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ):
     PROJECTIONS: tl.constexpr = len(BOUNDS) - 1
@@ -122,7 +125,7 @@ def _expand(
         for first_rank in range(0, RANK, _RANKS):
             ranks = first_rank + tl.arange(0, _RANKS)[None, :]
             sources = shrunk + rows[:, None] * RANKS + projection * RANK + ranks
-            x = launch.sum_of_parts(sources, own & (ranks < RANK), row_count * RANKS, _SPLITS)
+            x = launch.sum_of_parts(sources, own & (ranks < RANK), row_count * RANKS, SPLITS)
             weights = tl.load(starts + ranks, ranks < RANK, 0.0)
             sums = tl.dot(x.to(weights.dtype), tl.trans(weights), sums, input_precision="ieee")
         tl.store(targets, sums, valid)

@@ -185,7 +185,9 @@ def _multiply(
         chunks = tl.zeros([FEATURES, WIDTH // SPAN], tl.float32)
         for k_step in tl.range(first_step, last_step, num_stages=STAGES):
             if GROUPED is None:
-                chunks += times_row(codes, factors, lines, k_step, row, COLUMNS, WIDTH, LAYOUT, WAIT)
+                chunks += times_row(
+                    codes, factors, lines, k_step, row, COLUMNS, WIDTH, LAYOUT, WAIT
+                )
             else:
                 chunks += grouped.times_row(
                     codes, factors, outer, lines, k_step, row, COLUMNS, WIDTH, GROUPED, PTX, WAIT

@@ -4,7 +4,7 @@ import copy
 import json
 
 from cake_runtime.api.relay.messages import PREFIX
-from tests.runtime.api.bodies_by_route import BODIES
+from tests.runtime.api.bodies_by_route import BODIES, POOLING_BODIES
 from tests.runtime.api.costly import ref_chain
 
 ODD_VALUES = [
@@ -121,6 +121,18 @@ def request(random):
     elif random.random() < 0.2:
         _replace_a_value(random, body)
     return path, _encoded(random, body | {"max_tokens": random.choice([1, 8, 40])})
+
+
+def pooling_request(random):
+    """Like `request`, for an embedder or a reranker."""
+    path, body = copy.deepcopy(random.choice(list(POOLING_BODIES.items())))
+    text = random.choice(["w1 ", "語", " ", "[SEP] ", "\0"])
+    text *= random.choices([1, 300, 400_000], [20, 5, 1])[0]
+    for name in body.keys() & {"input", "documents", "texts"} if random.random() < 0.5 else ():
+        body[name] = [text] * random.choice([1, 3, 3, 9000 if len(text) < 9 else 2])
+    if random.random() < 0.5:
+        _replace_a_value(random, body)
+    return path, _encoded(random, body)
 
 
 def _relay_body(random, params):

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ from tests.fuzz import inputs
 from tests.runtime.api.costly import formatted
 from tests.runtime.conftest import SMOLLM
 from tests.runtime.tiny import tiny_model
+from tests.runtime.tiny_pooling import save_embedder, save_reranker
+from cake_runtime.api.protocols import POOLING
 
 CLIENTS = 4
 MAX_MEMORY_BYTES = 3 << 30
@@ -47,8 +49,9 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def served(folder):
-    """Serves a tiny random model with a real tokenizer. Yields its master and a gateway."""
+def served(folder, pooling):
+    """Serves a tiny random model with a real tokenizer. Yields its master and a gateway, and with
+    `pooling` a master for each of those tasks."""
     ends = {"bos_token_id": 1, "eos_token_id": 2}
     model = tiny_model("llama", vocab_size=49152, max_position_embeddings=4096, **ends)
     model.save_pretrained(folder)
@@ -58,8 +61,14 @@ def served(folder):
         (folder / "log").open("a") as log,
         _cake(log, "serve", folder, "--device=cpu") as master,
         _cake(log, "gateway", "--backend", master.url) as gateway,
+        ExitStack() as stack,
     ):
-        yield {"master": master, "gateway": gateway}
+        servers = {"master": master, "gateway": gateway}
+        for task, save in {"embed": save_embedder, "rerank": save_reranker}.items():
+            if pooling:
+                save(folder / task, "bert")
+                servers[task] = stack.enter_context(_cake(log, "serve", folder / task, "--cpu"))
+        yield servers
 
 
 @contextmanager
@@ -78,7 +87,10 @@ def _cake(log, *arguments):
 class Fuzzer:
     def __init__(self, servers, seed):
         self._servers = servers
-        self._requests = (inputs.request(random.Random(f"{seed}/{n}")) for n in itertools.count())
+        makers = [inputs.request] * 4 + [inputs.pooling_request] * ("embed" in servers)
+        self._requests = (
+            make(random.Random(f"{seed}/{n}")) for n, make in enumerate(itertools.cycle(makers))
+        )
         self.outcomes = {target: Counter() for target in (*servers, "relay")}
         self.bystander_replies = self.peak_bytes = 0
 
@@ -90,7 +102,7 @@ class Fuzzer:
         async with aiohttp.ClientSession() as http, AsyncExitStack() as stack:
             clients = [
                 openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-                for server in self._servers.values()
+                for server in (self._servers["master"], self._servers["gateway"])
             ]
             for client in clients:
                 await stack.enter_async_context(client)
@@ -140,6 +152,7 @@ class Fuzzer:
         path, body = request
         relayed = path.startswith(messages.PREFIX)
         server = "gateway" if number % 2 and not relayed else "master"
+        server = POOLING[path][1] if path in POOLING else server
         outcomes, url = self.outcomes["relay" if relayed else server], self._servers[server].url
         try:
             async with (
@@ -163,6 +176,8 @@ class Fuzzer:
 def _error(text):
     last = text.rstrip().rpartition("\n")[2].removeprefix("data: ")
     event = {} if last == "[DONE]" else json.loads(last)
+    if isinstance(event, list):  # A ranking in the form of TEI.
+        return None
     return (event["response"] if event.get("type") == "response.failed" else event).get("error")
 
 
@@ -185,9 +200,9 @@ async def _streamed_text(client, options):
     return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
 
 
-async def fuzz(folder, seed, goes_on):
+async def fuzz(folder, seed, goes_on, pooling=False):
     """Runs for as long as `goes_on(fuzzer, seconds)` holds."""
-    with served(folder) as servers:
+    with served(folder, pooling) as servers:
         fuzzer = Fuzzer(servers, seed)
         try:
             await fuzzer.run(goes_on)
@@ -204,7 +219,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        done = asyncio.run(fuzz(Path(name), given.seed, lambda _, spent: spent < given.seconds))
+        done = asyncio.run(fuzz(Path(name), given.seed, lambda _, spent: spent < given.seconds, pooling=True))
     for target, outcomes in done.outcomes.items():
         print(f"{outcomes.total():,} requests to the {target}: {dict(outcomes)}.")
     print(f"All {done.bystander_replies:,} replies to the bystander were equal.")

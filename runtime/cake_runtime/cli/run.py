@@ -43,6 +43,8 @@ def run(
             raise refusal(flags[0], MASTERS)
         worker(model, worker_options=worker_options, host=host)
         return
+    if len(settings.adapter or ()) > 1:
+        raise CakeError("one prompt takes one adapter; give --adapter once")
     if prompt is None and sys.stdin.isatty():
         raise CakeError("give a PROMPT or pipe one in; for a conversation, use `cake chat MODEL`")
     question = piped_message() if prompt is None else prompt
@@ -51,6 +53,7 @@ def run(
     async def ask(pipeline: Pipeline, url: str) -> None:
         while not pipeline.ready:
             await asyncio.sleep(_POLL_SECONDS)
-        await asyncio.to_thread(Conversation(ChatClient(url, key), None, {}).ask, question)
+        chosen = {"model": adapter.name for adapter in pipeline.serving_config.adapters}
+        await asyncio.to_thread(Conversation(ChatClient(url, key), None, chosen).ask, question)
 
     MasterProcess(model, host, replace(settings, api_key=key), sampling).serve("127.0.0.1:0", ask)

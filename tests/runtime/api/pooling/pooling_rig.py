@@ -1,6 +1,8 @@
 """A pooling model's master, built as `cake serve` builds it, and its workers in one event loop."""
 
 import asyncio
+import threading
+from contextlib import contextmanager
 
 import aiohttp
 import numpy as np
@@ -30,6 +32,17 @@ class GatedRunner(OwnDevice):
         return super().execute(layers, batch, hidden)
 
 
+@contextmanager
+def hold(runner, after=0):
+    """Stops the stage after so many batches. Yields an event that is set once it has stopped."""
+    held, released = threading.Event(), threading.Event()
+    runner.hook = lambda _: len(runner.batches) > after and (held.set(), released.wait())
+    try:
+        yield held
+    finally:
+        released.set()
+
+
 class PoolingRig(Rig):
     async def serve_pooled(self, model, split, telemetry=None, name="tested", **options):
         for worker in split:
@@ -57,6 +70,10 @@ class PoolingRig(Rig):
         )
         await until(lambda: self.pipeline.status().state in ("ready", "failed"))
         assert self.pipeline.ready, self.pipeline.status().message
+
+    def cut_links(self):
+        for member in self.pipeline.route._members.values():
+            member.link.abort()
 
     async def post(self, path, **body):
         response = await self.http.post(path, json=body)

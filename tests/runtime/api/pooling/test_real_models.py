@@ -8,6 +8,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.runtime.api.pooling.pooling_rig import assert_close
 
+pytestmark = pytest.mark.external
+
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [

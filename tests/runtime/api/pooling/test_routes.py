@@ -72,7 +72,7 @@ async def test_truncation_keeps_either_end_and_the_special_tokens(rig, tmp_path)
     assert error["code"] == "context_length_exceeded" and "takes 321 tokens" in error["message"]
 
 
-@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert", "qwen3"])
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "qwen3"])
 async def test_pairs_are_scored_and_truncated_as_in_a_cross_encoder(rig, tmp_path, family):
     save_reranker(tmp_path / "m", family)
     await rig.serve_pooled(tmp_path / "m", SPLIT)

@@ -12,7 +12,9 @@ from PIL import Image, ImageCms, ImageOps
 from cake_runtime.api.errors import ApiError
 
 MAX_IMAGE_BYTES = 20 << 20
-MAX_PIXELS = 1 << 26
+MAX_PIXELS = 1 << 25
+"""It admits a screenshot of 8K. Decoding takes up to 16 bytes for each pixel."""
+MAX_JPEG_PIXELS = 1 << 26
 """It admits a phone's photo of 64 megapixels."""
 _KEPT_PIXELS = 1 << 24
 """No model sees more, so a larger image is shrunk before a processor makes its copies."""
@@ -56,11 +58,13 @@ def decode(data: bytes) -> Image.Image:
     """An animation gives its first frame."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)  # It reads only the header.
-        if image.width * image.height > MAX_PIXELS:
+        limit = MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS
+        if image.width * image.height > limit:
             raise Image.DecompressionBombError
         return _as_seen(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise BadImage(f"has over {MAX_PIXELS:,} pixels; scale it down", 413) from None
+        limits = f"{MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} for a JPEG"
+        raise BadImage(f"is over the limit of {limits}; scale it down", 413) from None
     except Image.UnidentifiedImageError:
         raise BadImage("is not a JPEG, PNG, WebP or GIF file; convert it to one") from None
     except Exception as error:  # Pillow's decoders raise many kinds.

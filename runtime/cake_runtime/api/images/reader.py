@@ -34,7 +34,7 @@ class ImageReader:
     def __init__(self, tokenizer: Tokenizer, hosts: Sequence[str] = ()) -> None:
         self._tokenizer, self._fetcher = tokenizer, fetch.ImageFetcher(hosts)
         self._fetches = asyncio.Semaphore(_FETCHES)
-        # One image is decoded at a time, since that may take most of a gigabyte.
+        # One image is decoded at a time, since that may take 600 MB.
         self._thread = ThreadPoolExecutor(1, "images")
         self._cache = LRUCache[bytes, ProcessedImage](MAX_CACHED_BYTES, attrgetter("size"))
         self._holders = Counter[ProcessedImage]()
@@ -51,7 +51,6 @@ class ImageReader:
         for number, (url, param) in enumerate(sources, 1):
             with _blamed(number, param):
                 (check_data_url if is_data_url(url) else self._fetcher.checked)(url)
-        processor = self.__dict__.get("_processor") or await self._run(lambda: self._processor)
         images: list[ProcessedImage] = []
         seconds, loop = fetch.FETCH_SECONDS, asyncio.get_running_loop()
         with ExitStack() as held:
@@ -68,10 +67,11 @@ class ImageReader:
                             del data
                 _check_total(images, context, param)
                 held.enter_context(self._holding(images[-1], len(url)))
-            yield ChatImages(processor, images)
+            yield ChatImages(self._processor, images)
 
     @cached_property
     def _processor(self) -> ImageProcessor:
+        """Its imports take a while, so the thread makes it for the first image."""
         return ImageProcessor(self._tokenizer)
 
     async def _processed(self, source: str | bytes) -> ProcessedImage:

@@ -44,7 +44,10 @@ SEEN = {
     "1 bit": (file_of(halves(0, 1, "1")), (0, 0, 0), WHITE),
     "CMYK": (file_of(halves().convert("CMYK"), "JPEG"), RED, BLUE),
     "CMYK with a damaged profile": (
-        file_of(halves().convert("CMYK"), "JPEG", icc_profile=b"nonsense"), RED, BLUE),
+        file_of(halves().convert("CMYK"), "JPEG", icc_profile=b"nonsense"),
+        RED,
+        BLUE,
+    ),
     "GIF": (palette("GIF"), RED, WHITE),
     "animation": (file_of(halves(), "GIF", save_all=True, append_images=[halves(BLUE)]), RED, BLUE),
 }
@@ -55,7 +58,9 @@ def test_a_file_is_read_as_people_see_it(name):
     data, left, right = SEEN[name]
     image = decode(data)
     assert (image.mode, image.size) == ("RGB", (64, 32))
-    assert numpy.allclose([image.getpixel((8, 16)), image.getpixel((56, 16))], [left, right], atol=4)
+    assert numpy.allclose(
+        [image.getpixel((8, 16)), image.getpixel((56, 16))], [left, right], atol=4
+    )
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
@@ -65,13 +70,21 @@ def test_a_picture_larger_than_any_model_sees_is_shrunk(monkeypatch, format):
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [8193, 10_000, 100_000])
+@pytest.mark.parametrize("side", [5793, 10_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(monkeypatch, side):
     data = file_of(halves())
     header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
-    with pytest.raises(BadImage, match="has over 67,108,864 pixels"):
+    with pytest.raises(BadImage, match="over the limit of 33,554,432 pixels"):
         decode(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+
+
+def test_a_jpeg_has_a_limit_of_its_own(monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 1)
+    monkeypatch.setattr(decoding, "MAX_JPEG_PIXELS", 100)
+    decode(file_of(noise(10, 10), "JPEG"))
+    with pytest.raises(BadImage, match="over the limit"):
+        decode(file_of(noise(10, 11), "JPEG"))
 
 
 @pytest.mark.parametrize("data", [b"", b"<svg/>", file_of(halves(), "TIFF")])

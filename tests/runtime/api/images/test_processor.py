@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy
 import pytest
@@ -26,9 +28,22 @@ PARTS = (
     "{% for m in messages %}{{ m.role }}: {% if CONDITION %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{% if p.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
     "{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}"
-    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %};"
-    "{% endfor %}"
+    ";{% endfor %}"
 )
+PUBLISHED = [
+    ("gemma3", "gemma3"),
+    ("gemma4", "gemma4"),
+    ("idefics3", "idefics3"),
+    ("smolvlm", "smolvlm"),
+    ("mistral3", "mistral_medium_3_5"),
+    ("qwen3_vl", "qwen3_vl"),
+    ("qwen3_5", "qwen3_5_think"),
+]
+
+
+def published(name):
+    """trl ships the chat templates of many models."""
+    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
 
 
 @pytest.fixture
@@ -69,7 +84,9 @@ async def test_tokens_and_pixels_equal_transformers(changed, family):
     assert tokens == reference_inputs(folder, *parts)["input_ids"][0].tolist()
 
     inputs = [unpack(span.data) for span in spans]
-    marked = [s.start + i for s, (_, own) in zip(spans, inputs, strict=True) for i in own.nonzero()[0]]
+    marked = [
+        s.start + i for s, (_, own) in zip(spans, inputs, strict=True) for i in own.nonzero()[0]
+    ]
     assert marked == [index for index, token in enumerate(tokens) if token == IMAGE_TOKEN]
     wanted = [reference_inputs(folder, picture) for picture in pictures]
     for name in inputs[0][0]:
@@ -90,23 +107,34 @@ async def test_a_text_that_spells_image_tokens_stays_text(vision_checkpoint, fam
     assert len(tokens) == len(plain) + len(f"{spelt}image 0")
 
 
-@pytest.mark.parametrize("condition", ["m.content is string", "m.content is string or m.role == 'tool'"])
-async def test_the_images_of_results_follow_them_to_their_calls(changed, condition):
-    folder = changed("qwen3_vl", PARTS.replace("CONDITION", condition))
-    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
-    a = question("A", noise(16, 32), role="tool") | {"tool_call_id": "a"}
-    b = question("B", noise(32, 16), role="tool") | {"tool_call_id": "b"}
+@pytest.mark.parametrize(("family", "name"), PUBLISHED)
+async def test_a_published_template_gives_transformers_tokens(changed, family, name):
+    folder = changed(family, published(name))
+    for parts in ("Look: ", noise(9, 9), " What is it?"), (noise(9, 9), "Hm"), ("Hm", noise(9, 9)):
+        tokens, _ = await prompt_of(folder, question(*parts))
+        assert tokens == reference_inputs(folder, *parts)["input_ids"][0].tolist()
+
+
+@pytest.mark.parametrize(("family", "name"), PUBLISHED)
+async def test_the_images_of_results_stay_with_their_texts(changed, family, name):
+    folder, pictures = changed(family, published(name)), {n: noise(16, 16, ord(n)) for n in "ab"}
+    calls = [{"id": n, "function": {"name": n, "arguments": "{}"}} for n in "ab"]
+    results = [question(f"shot_{n}", pictures[n], role="tool") | {"tool_call_id": n} for n in "ba"]
     turns = question("Go"), {"role": "assistant", "tool_calls": calls}
-    tokens, spans = await prompt_of(folder, *turns, b, a)
-    text = tokenizer_of(folder).decode(tokens, skip_special_tokens=False)
-    image = f"<|vision_start|>{'<|image_pad|>' * 8}<|vision_end|>"
-    assert text.endswith(f"tool: A{image};tool: B{image};")
-    assert [span.columns for span in spans] == [2, 4]
+    tokens, spans = await prompt_of(folder, *turns, *results)
+    tokenizer = tokenizer_of(folder)
+    assert "'type'" not in tokenizer.decode(tokens)
+    for n, picture in pictures.items():
+        digest = ImageProcessor(tokenizer).process(file_of(picture)).spans[0].digest
+        start = next(span.start for span in spans if span.digest == digest)
+        assert tokenizer.decode(tokens[:start]).rpartition("shot_")[2][0] == n
 
 
 def test_a_template_that_takes_only_parts_gets_them_for_text(changed):
     tokenizer = tokenizer_of(changed("qwen3_vl", PARTS.replace("CONDITION", "false")))
-    assert tokenizer.decode(tokenizer.prompt([{"role": "user", "content": "Hi"}], 99)) == "user: Hi;"
+    assert (
+        tokenizer.decode(tokenizer.prompt([{"role": "user", "content": "Hi"}], 99)) == "user: Hi;"
+    )
 
 
 async def test_a_template_that_loses_an_image_is_an_error(changed):

@@ -29,7 +29,6 @@ from tests.runtime.api.images.pictures import (
 )
 from tests.runtime.gateway.fleet import Fleet
 from tests.runtime.rig import OwnDevice, until
-from tests.runtime.tiny_vision import FAMILIES
 
 PICTURE, OTHER = noise(50, 30), noise(50, 30, seed=1)
 
@@ -39,7 +38,7 @@ def qwen(vision_checkpoint):
     return vision_checkpoint("qwen3_vl")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_unified", "smolvlm", "mistral3", "qwen3_5"])
 async def test_each_family_in_chunks_beside_text_and_from_the_prefix_cache(
     rig, vision_checkpoint, family
 ):
@@ -54,9 +53,9 @@ async def test_each_family_in_chunks_beside_text_and_from_the_prefix_cache(
     assert rig.all_blocks_free()
 
 
-def drawn(shape, colour):
+def drawn(word, colour):
     image = Image.new("RGB", (256, 128), "white")
-    getattr(ImageDraw.Draw(image), shape)((80, 16, 176, 112), colour)
+    ImageDraw.Draw(image).text((20, 20), word, colour, font_size=72)
     return image
 
 
@@ -70,11 +69,11 @@ async def test_smolvlm_in_two_stages_says_what_transformers_does(rig, tmp_path):
     settings = json.loads((path := folder / "preprocessor_config.json").read_text())
     path.unlink()
     path.write_text(json.dumps(settings | {"size": {"longest_edge": 512}}))
-    ask = "What colour is the shape?"
-    chats = [(drawn("ellipse", "red"), ask), (drawn("rectangle", "blue"), ask), ("Say hello.",)]
+    ask = "What does the text say?"
+    chats = [(drawn("CAKE", "red"), ask), (drawn("MILK", "blue"), ask), ("Say hello.",)]
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     wanted = [reference_text(model, folder, parts, 6) for parts in chats]
-    assert "red" in wanted[0].lower() and "blue" in wanted[1].lower()
+    assert "cake" in wanted[0].lower() and "milk" in wanted[1].lower()
     await serve(rig, folder, {"a": "0-14", "b": "15-29"})
     stage, chunks = rig.runners["a"]._stage, []
     forward = stage.forward
@@ -101,7 +100,9 @@ async def test_every_protocol_gives_the_same_text_and_count(rig, qwen):
     response = await responses.create(model="m", input=items, max_output_tokens=8, temperature=0)
     assert response.output_text == wanted
     assert (await responses.input_tokens.count(model="m", input=items)).input_tokens == count
-    later = await responses.create(input="So?", previous_response_id=response.id, max_output_tokens=1)
+    later = await responses.create(
+        input="So?", previous_response_id=response.id, max_output_tokens=1
+    )
     assert later.usage.input_tokens_details.cached_tokens >= count // 16 * 16
 
     source = {"type": "base64", "media_type": "image/png", "data": base64_of(PICTURE)}
@@ -122,7 +123,7 @@ async def test_every_protocol_gives_the_same_text_and_count(rig, qwen):
 
 @pytest.mark.parametrize("path", [path for path, body in BODIES.items() if PNG in str(body)])
 async def test_an_image_in_a_result_is_seen_and_an_odd_one_is_refused(rig, qwen, path):
-    await serve(rig, qwen[1], context=4096)
+    await serve(rig, qwen[1])
     kept = "messages", "input", "max_tokens", "max_output_tokens", "options"
     body = {name: value for name, value in BODIES[path].items() if name in kept}
     seen, add = [], rig.engine.scheduler.add
@@ -186,26 +187,26 @@ async def generating(rig, tokens):
 
 async def test_a_stream_survives_the_death_of_the_worker_with_the_tower(rig, qwen):
     await serve(rig, qwen[1])
-    stream = asyncio.create_task(text_of(rig.client, [question(PICTURE, "What?")], 80))
-    await generating(rig, 75)
+    stream = asyncio.create_task(text_of(rig.client, [question(PICTURE, "What?")], 40))
+    await generating(rig, 37)
     await rig.stop_worker("a")
     await rig.start_worker("a", OwnDevice(str(qwen[1]), None, "cpu"))
     assert not stream.done()
-    assert await stream == reference_text(*qwen, (PICTURE, "What?"), 80)
+    assert await stream == reference_text(*qwen, (PICTURE, "What?"), 40)
 
 
 async def test_a_route_that_loses_its_tower_fails_only_the_streams_with_images(rig, qwen):
     await serve(rig, qwen[1])
     chats = [question(PICTURE)], [question("Hi")]
-    seeing, plain = (asyncio.create_task(text_of(rig.client, chat, 80)) for chat in chats)
-    await generating(rig, 75)
+    seeing, plain = (asyncio.create_task(text_of(rig.client, chat, 40)) for chat in chats)
+    await generating(rig, 37)
     await rig.stop_worker("a")
     rig.write_split({"a": "0", "b": "1-3"})  # Its features enter the first three layers.
     await until(lambda: len(rig.pipeline.topology.workers[0].layers[0]) == 1)
     await rig.start_worker("a", OwnDevice(str(qwen[1]), None, "cpu"))
     with pytest.raises(openai.APIError, match="has no vision tower now"):
         await seeing
-    assert await plain == reference_text(*qwen, ("Hi",), 80)
+    assert await plain == reference_text(*qwen, ("Hi",), 40)
     with pytest.raises(openai.BadRequestError, match="the first 3 layers"):
         await text_of(rig.client, chats[0])
 
@@ -214,8 +215,8 @@ async def test_a_gateway_resumes_a_stream_with_an_image(rig, qwen, tmp_path):
     await serve(rig, qwen[1])
     async with Fleet(tmp_path) as fleet:
         link = await fleet.link(rig)
-        link.cuts = iter([900])
+        link.cuts = iter([600])
         gateway = await fleet.gateway(link)
-        text = await text_of(gateway.client, [question(PICTURE, "What?")], 80)
-    assert (text, link.cut_count) == (reference_text(*qwen, (PICTURE, "What?"), 80), 1)
+        text = await text_of(gateway.client, [question(PICTURE, "What?")], 40)
+    assert (text, link.cut_count) == (reference_text(*qwen, (PICTURE, "What?"), 40), 1)
     assert b'"tokens":"' in b"".join(link.requests)

@@ -28,7 +28,7 @@ async def test_images_are_attached_pasted_removed_kept_and_sent(rig, page, tmp_p
     seen, decode = [], processor.decode
     monkeypatch.setattr(processor, "decode", lambda data: seen.append(decode(data)) or seen[-1])
     save_vision_model("qwen3_vl", tmp_path / "model")
-    await serve(rig, tmp_path / "model", defaults=RequestDefaults(max_tokens=4))
+    await serve(rig, tmp_path / "model", defaults=RequestDefaults(sample_len=4))
     await page.goto(rig.url)
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -43,6 +43,9 @@ NOT_IMPLEMENTED = {
 _PLAIN_INITIALISATIONS = "gaussian", "eva", "orthogonal", "mica", "nora"
 """The others, such as pissa and loftq, subtract the first update from the base's weights."""
 
+_NUMBERS = "r", "lora_alpha"
+"""For any other field, null means its default."""
+
 _T = TypeVar("_T")
 _Rank = Annotated[int, msgspec.Meta(gt=0)]
 _Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
@@ -82,7 +85,9 @@ class LoraSettings(msgspec.Struct, frozen=True, dict=True):
 def lora_settings(config: Mapping[str, Any]) -> LoraSettings:
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise unsupported(f"its peft_type is {kind!r:.60}, and only LORA is served")
-    given = {field: value for field, value in config.items() if value is not None}
+    given = {
+        field: value for field, value in config.items() if value is not None or field in _NUMBERS
+    }
     for field in sorted(given.keys() - HARMLESS - set(LoraSettings.__struct_fields__)):
         if given[field]:
             feature = NOT_IMPLEMENTED.get(field, "an option that this release does not know")

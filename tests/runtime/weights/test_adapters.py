@@ -10,7 +10,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 from peft import LoraConfig
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from typer.testing import CliRunner
 
 from cake_planner.errors import CakeError
@@ -28,6 +28,8 @@ from cake_runtime.weights.source import CheckpointWeights
 from cake_runtime.worker.adapter_store import AdapterStore
 from cake_runtime.worker.open_checkpoint import OpenCheckpoint
 from tests.planner import hub
+from tests.planner.gguf_files import write_gguf
+from tests.planner.samples import TINY
 from tests.recipes import toys
 from tests.runtime.peft_adapters import edited, merged, save_adapter
 from tests.runtime.tiny import BASE, tiny_model
@@ -131,7 +133,7 @@ def test_every_option_of_peft_is_decided():
         ("bias", "lora_only"),
         ("peft_type", "IA3"),
         ("task_type", "SEQ_CLS"),
-        ("lora_alpha", "much"),
+        ("lora_alpha", None),
         ("lora_alpha", float("nan")),
     ],
 )
@@ -235,6 +237,14 @@ def test_a_multimodal_adapter_is_served_unless_it_changes_the_tower_in_use(tmp_p
     text = edited(both, tmp_path / "text", untrained)
     (updates,) = fetched(config_of(base, text))
     check_updates(updates, model, merged(model, text), "model.language_model.layers")
+
+
+def test_a_gguf_base_takes_the_adapter_of_its_original(adapter, tmp_path):
+    original = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY))
+    own, file = save_adapter(original, tmp_path / "a"), str(write_gguf(tmp_path / "tiny.gguf"))
+    check_updates(fetched(config_of(file, own))[0], original, merged(original, own))
+    with pytest.raises(CakeError, match=r"down_proj of \[64, 96\], but the model's is \[64, 128\]"):
+        config_of(file, adapter)
 
 
 def test_the_memory_that_is_set_aside_holds_the_padded_stacks(model, base, tmp_path):

@@ -28,12 +28,12 @@ from cake_planner.model.gguf.variants import (
     same_model,
     variant_sizes,
 )
-from cake_planner.model.model_files import LFS_POINTER
+from cake_planner.model.model_files import LFS_POINTER, is_inside
 from cake_planner.model.model_files import MAX_SHARDS as MAX_SHARDS
 from cake_planner.model.model_files import ModelFiles as ModelFiles
 from cake_planner.model.model_files import TensorInfo as TensorInfo
-from cake_planner.model.pooling import POOLING
-from cake_planner.model.pooling_files import read_pooling
+from cake_planner.model.pooling import POOLING, dense_name, pooling_settings
+from cake_planner.model.pooling_files import MODULES, read_pooling
 from cake_planner.model.refusals import not_served, other_format
 
 CONFIG = "config.json"
@@ -57,6 +57,7 @@ PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     *PROCESSOR_FILES,
+    "adapter_config.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -162,8 +163,8 @@ def local_files(path: Path, versions: dict[str, FileVersion]) -> Iterator[ModelF
         found = list(folder.iterdir())
         with suppress(OSError):  # A repository keeps each set of shards in a folder of its own.
             found += folder.glob("*/*.gguf") if folder == path else ()
-        with suppress(OSError):  # So does each module of sentence-transformers with its settings.
-            found += folder.glob(f"*/{CONFIG}") if folder == path else ()
+        with suppress(OSError):  # So does each module of sentence-transformers.
+            found += (f for name in (CONFIG, WEIGHTS) for f in path.glob(f"*/{name}"))
         sizes = {str(f.relative_to(folder)): f.stat().st_size for f in found if f.is_file()}
         yield ModelFiles(str(folder), sizes, read, sizes)
     except OSError as error:
@@ -194,13 +195,28 @@ def read_checkpoint(files: ModelFiles, revision: str = "", variant: str = "") ->
     config = _read_config(files)
     check_supported(config)
     if WEIGHTS in files.names:  # A single file takes precedence over an index, as in transformers.
-        return Checkpoint(config, read_safetensors_header(files, WEIGHTS), revision)
-    if INDEX not in files.names:
+        tensors = read_safetensors_header(files, WEIGHTS)
+    elif INDEX not in files.names:
         raise _missing(files, f"{WEIGHTS} or {INDEX}")
-    tensors = _read_shards(files)
-    return Checkpoint(
-        config, _bundled(files, tensors) if BUNDLE in files.names else tensors, revision
-    )
+    elif BUNDLE in files.names:
+        tensors = _bundled(files, _read_shards(files))
+    else:
+        tensors = _read_shards(files)
+    return Checkpoint(config, tensors | _dense_tensors(files, config), revision)
+
+
+def _dense_tensors(files: ModelFiles, config: dict[str, Any]) -> dict[str, TensorInfo]:
+    """A bundle has no modules, and holds these tensors among its others."""
+    settings, tensors = pooling_settings(config), {}
+    for index, dense in enumerate(settings.dense if settings and MODULES in files.names else ()):
+        if (file := f"{dense.folder}/{WEIGHTS}") not in files.names or not is_inside(file):
+            raise not_served(
+                f"{files.place} has no {file!r:.100}, and pickled weights are never loaded",
+                "save the model again with a current sentence-transformers",
+            )
+        for name, tensor in read_safetensors_header(files, file).items():
+            tensors[f"{dense_name(index)}.{name.removeprefix('linear.')}"] = tensor
+    return tensors
 
 
 def _read_file(files: ModelFiles, name: str) -> Checkpoint:

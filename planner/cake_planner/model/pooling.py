@@ -18,9 +18,17 @@ PoolingMode = Literal["cls", "mean", "max", "lasttoken"]
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 
 
+class Dense(msgspec.Struct, frozen=True):
+    """A linear layer after the pooling, whose weights lie in a folder of their own."""
+
+    folder: str
+    tanh: bool
+
+
 class PoolingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     task: PoolingTask
     mode: PoolingMode
+    dense: tuple[Dense, ...] = ()
     normalize: bool = False
     """Whether a vector is scaled to length 1."""
     prompts: dict[str, str] = {}
@@ -37,6 +45,11 @@ class PoolingSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     pad_token: int | None = None
     """A decoder scores its last token that is not this one, so an input must not end with it."""
     notes: tuple[str, ...] = ()
+
+
+def dense_name(index: int) -> str:
+    """The name of a `Dense` layer among a checkpoint's tensors."""
+    return f"dense.{index}.linear"
 
 
 def pooling_settings(config: Mapping[str, Any]) -> PoolingSettings | None:

@@ -1,16 +1,15 @@
 """Reads a checkpoint's sentence-transformers files, with that library's defaults."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar, cast, get_args
 
 import msgspec
 from msgspec.structs import replace
 
-from cake_planner.errors import CakeError
 from cake_planner.model.families import ENCODERS
 from cake_planner.model.model_files import ModelFiles
-from cake_planner.model.pooling import PoolingMode, PoolingSettings, pooling_settings
+from cake_planner.model.pooling import Dense, PoolingMode, PoolingSettings, pooling_settings
 from cake_planner.model.refusals import not_served
 
 MODULES = "modules.json"
@@ -28,10 +27,16 @@ _LEGACY_MODES = {
 }
 _NO_LIMIT = 2**31
 """A tokenizer without a limit saves one of 1e30."""
+_ORDER = r"Transformer( Pooling( Dense){0,8}( Normalize)?)?"
+_POOLED = "sentence_embedding"
 _OTHER_MODEL = "choose a model without it"
 _NO_MODULES = (
     f"the model has no {MODULES}, so its vectors are the mean over the tokens, and are not "
     "normalised; a model that was trained for embeddings usually has that file"
+)
+_OWN_CODE = (
+    "the model comes with code of its own, which is never run; if that differs from transformers' "
+    "code, so do the results"
 )
 
 _T = TypeVar("_T")
@@ -50,7 +55,6 @@ class _Module(msgspec.Struct):
 
 
 class _Model(msgspec.Struct):
-    model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: _Size | None = None
@@ -68,6 +72,12 @@ class _Transformer(msgspec.Struct):
     config_kwargs: dict[str, Any] | None = None
     tokenizer_args: dict[str, Any] | None = None
     processor_kwargs: dict[str, Any] | None = None
+
+
+class _Dense(msgspec.Struct):
+    activation_function: str = "Tanh"
+    use_residual: bool = False
+    module_input_name: str = _POOLED
 
 
 class _Tokenizer(msgspec.Struct):
@@ -92,6 +102,11 @@ def read_pooling(
 
     def optional(kind: type[_T], *names: str) -> _T:
         return next((cast(_T, read(name, kind)) for name in names if name in files.names), kind())
+
+    def settings_of(module: _Module, kind: type[_T]) -> _T:
+        if (file := f"{module.path}/config.json") not in files.names:
+            raise files.damaged(MODULES, f"calls for {file!r:.100}, which is missing")
+        return cast(_T, read(file, kind))
 
     if MODULES not in files.names and (known := pooling_settings(config)):
         return known  # A bundle from `cake split` has them in its config.
@@ -120,15 +135,25 @@ def read_pooling(
         max_tokens=int(limit) if limit and 1 <= limit < _NO_LIMIT else None,
         lower_case=bool(transformer.do_lower_case),
         truncate_dim=model.truncate_dim,
+        notes=(_OWN_CODE,) * ("AutoModel" in str(config.get("auto_map"))),
     )
     if pooling:
-        if (file := f"{pooling.path}/config.json") not in files.names:
-            raise files.damaged(MODULES, f"calls for {file!r:.100}, which is missing")
-        return replace(settings, mode=_mode(read(file, dict[str, Any]), any(prompts.values())))
+        mode = _mode(settings_of(pooling, dict[str, Any]), any(prompts.values()))
+        dense = tuple(_dense(m.path, settings_of(m, _Dense)) for m in modules if m.kind == "Dense")
+        if dense and mode in ("mean", "max") and config.get("model_type") not in ENCODERS:
+            # Such a vector is complete only once the master has joined those of all chunks.
+            raise not_served(f"a Dense module after a decoder's {mode} is not served", _OTHER_MODEL)
+        return replace(settings, mode=mode, dense=dense)
     if classifies:
         classifier = read("config.json", _Classifier)
         return _reranker(settings, classifier, model, str(config.get("model_type")))
-    return replace(settings, notes=(_NO_MODULES,))
+    return replace(settings, notes=(*settings.notes, _NO_MODULES))
+
+
+def settings_files(names: Iterable[str]) -> list[str]:
+    """Those of a repository's files that `read_pooling` may need beside config.json."""
+    own = MODULES, _MODEL, _TOKENIZER, *_TRANSFORMER
+    return [name for name in names if name in own or re.fullmatch(r"\d+_\w+/config\.json", name)]
 
 
 def _is_bare(architecture: str, family: object) -> bool:
@@ -139,14 +164,14 @@ def _is_bare(architecture: str, family: object) -> bool:
 
 
 def _check_modules(modules: list[_Module], reranks: bool) -> None:
-    served = ["Transformer"] if reranks else ["Transformer", "Pooling", "Normalize"]
+    served = ["Transformer"] if reranks else ["Transformer", "Pooling", "Dense", "Normalize"]
     kinds = [module.kind for module in modules if module.kind != "Dropout"]
     if other := next((kind for kind in kinds if kind not in served), None):
         raise not_served(f"the module {other!r:.100} in {MODULES} is not served", _OTHER_MODEL)
-    if modules and kinds not in (served[:2], served):
-        raise CakeError(
-            f"{MODULES} must list {', '.join(served)}, in that order; restore the original file",
-            "InvalidModel",
+    if modules and not re.fullmatch(_ORDER, " ".join(kinds)):
+        raise not_served(
+            f"the modules in {MODULES} are served only in the order {', '.join(served)}",
+            "choose another model",
         )
     if modules and (folder := modules[0].path):
         raise not_served(
@@ -182,12 +207,27 @@ def _mode(pooling: Mapping[str, Any], has_prompts: bool) -> PoolingMode:
     return cast(PoolingMode, mode)
 
 
+def _dense(folder: str, dense: _Dense) -> Dense:
+    if dense.use_residual or dense.module_input_name != _POOLED:
+        setting = "use_residual" if dense.use_residual else "module_input_name"
+        raise not_served(f"a Dense module with {setting} is not served", _OTHER_MODEL)
+    return Dense(folder, _activation(dense.activation_function, "tanh") == "tanh")
+
+
+def _activation(path: str, served: str) -> str:
+    """Takes the path of a torch class."""
+    if (name := path.rpartition(".")[2].lower()) not in ("identity", served):
+        raise not_served(f"the activation {path!r:.100} is not served", _OTHER_MODEL)
+    return name
+
+
 def _reranker(
     settings: PoolingSettings, config: _Classifier, model: _Model, family: str
 ) -> PoolingSettings:
     if (labels := len(config.id2label or ()) or config.num_labels) != 1:
         raise not_served(
-            f"a classifier with {labels} labels is not served", "name a reranker, which has one"
+            f"a model for SequenceClassification with {labels} labels is not served",
+            "name a reranker, which has one",
         )
     path = (
         model.activation_fn
@@ -195,8 +235,7 @@ def _reranker(
         or config.sbert_ce_default_activation_function
         or "Sigmoid"
     )
-    if (activation := path.rpartition(".")[2].lower()) not in ("identity", "sigmoid"):
-        raise not_served(f"the activation {path!r:.100} is not served", _OTHER_MODEL)
+    activation = _activation(path, "sigmoid")
     if family not in ENCODERS:
         mode, pad_token = "lasttoken", config.pad_token_id
     else:

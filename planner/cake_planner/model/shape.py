@@ -21,7 +21,13 @@ from cake_planner.model.parameters import EMBEDDING as EMBEDDING
 from cake_planner.model.parameters import FINAL_NORM as FINAL_NORM
 from cake_planner.model.parameters import HEAD as HEAD
 from cake_planner.model.parameters import SCORE, Parameter, is_matrix, parameters_of
-from cake_planner.model.pooling import PoolingMode, PoolingSettings, PoolingTask, pooling_settings
+from cake_planner.model.pooling import (
+    PoolingMode,
+    PoolingSettings,
+    PoolingTask,
+    dense_name,
+    pooling_settings,
+)
 from cake_planner.model.refusals import not_served
 from cake_planner.model.vision import VISION, vision_shape
 from cake_planner.model.vision import VisionShape as VisionShape
@@ -68,13 +74,15 @@ class PoolingShape(msgspec.Struct, rename="camel", frozen=True, omit_defaults=Tr
     input_weights: _Count = 0
     """What an encoder's first stage holds beside the embedding: positions, types and a norm."""
     head_weights: _Count = 0
-    """What the last stage holds after its layers: a final norm, and a reranker's head."""
+    """What follows the layers: a final norm, and `Dense` layers or a reranker's head."""
     final_norm: bool = True
+    dense_layers: Annotated[int, msgspec.Meta(ge=0, le=8)] = 0
 
     @property
     def head_parts(self) -> list[str]:
         tensors = [FINAL_NORM] * self.final_norm + [SCORE] * (self.task == "rerank")
-        return [name.removesuffix(".weight") for name in tensors]
+        parts = [name.removesuffix(".weight") for name in tensors]
+        return [*parts, *map(dense_name, range(self.dense_layers))]
 
 
 class ModelShape(msgspec.Struct, rename="camel", frozen=True, kw_only=True, omit_defaults=True):
@@ -293,14 +301,20 @@ def _pooling_shape(
 
     if reranks := settings.task == "rerank":
         _check(weights, SCORE, (1, config.hidden_size))
+    dimensions = config.hidden_size
+    for name in (f"{dense_name(index)}.weight" for index in range(len(settings.dense))):
+        outputs = math.prod(weights[name].shape[:1]) if name in weights else 0
+        _check(weights, name, (max(outputs, 1), dimensions))
+        dimensions = outputs
     encoder = config.model_type in ENCODERS
     shape = PoolingShape(
         settings.task,
-        1 if reranks else config.hidden_size,
+        1 if reranks else dimensions,
         encoder,
         settings.mode,
         input_weights=size(EMBEDDING.removesuffix(".weight")),
         final_norm=not encoder or config.model_type == "modernbert",
+        dense_layers=len(settings.dense),
     )
     return replace(shape, head_weights=size(*shape.head_parts))
 

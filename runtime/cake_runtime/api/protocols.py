@@ -1,14 +1,14 @@
 """What a master and a gateway both need of each client protocol."""
 
 from cake_planner.schema.master_status import Task
-from cake_runtime.api.pooling import embeddings, rerank
-from cake_runtime.api.pooling.request import Translate as PoolingTranslate
 from cake_runtime.api.anthropic import request as anthropic
 from cake_runtime.api.anthropic import writer as anthropic_writer
 from cake_runtime.api.generation.adapter import Translate
 from cake_runtime.api.ollama import request as ollama
 from cake_runtime.api.ollama import writer as ollama_writer
 from cake_runtime.api.openai import request as openai
+from cake_runtime.api.pooling import embeddings, rerank
+from cake_runtime.api.pooling.request import Translate as PoolingTranslate
 
 GENERATING: dict[str, tuple[Translate, str]] = {
     "/v1/chat/completions": (openai.translate_chat, "chat"),

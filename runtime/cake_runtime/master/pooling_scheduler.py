@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from cake_planner.batching import MAX_BATCH_SAMPLES
 from cake_planner.model.shape import ModelShape
 from cake_runtime.batch import StepResult
 from cake_runtime.master.kv_cache import BlockPool

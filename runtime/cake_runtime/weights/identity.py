@@ -55,7 +55,9 @@ def all_parts(checkpoint: Checkpoint) -> dict[str, dict[str, TensorInfo]]:
 
 
 def part_of(tensor_name: str) -> str:
-    part = re.match(rf"model\.layers\.[0-9]+|(model\.embed_tokens|score|{VISION})(?=\.)", tensor_name)
+    part = re.match(
+        rf"model\.layers\.[0-9]+|(model\.embed_tokens|score|{VISION})(?=\.)", tensor_name
+    )
     return part[0] if part else tensor_name.rpartition(".")[0]
 
 

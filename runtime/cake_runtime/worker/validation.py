@@ -135,7 +135,9 @@ def _check_images(chunk: Chunk, context: int) -> None:
         require(chunk.follows is None, "a placeholder is not in a decode step")
         require(following <= image.start < image.end <= context, "an image is out of place")
         require(image.start < chunk.end and chunk.start < image.end, "an image is out of place")
-        require(length <= _MAX_SPAN and len(image.digest) <= _MAX_DIGEST_BYTES, "an image is too long")
+        require(
+            length <= _MAX_SPAN and len(image.digest) <= _MAX_DIGEST_BYTES, "an image is too long"
+        )
         is_grid = image.columns >= 0 and length % (image.columns or 1) == 0
         require(is_grid, "an image's rows are not whole")
         is_whole = chunk.start <= image.start and image.end <= chunk.end

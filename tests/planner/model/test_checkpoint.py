@@ -156,9 +156,9 @@ def test_an_index_that_misplaces_a_tensor(tmp_path):
     [
         ({"model_type": "gemma3n"}, "gemma3n", ["choose a model", "llama, mistral, qwen2, qwen3"]),
         (
-            {"architectures": ["LlamaForSequenceClassification"]},
-            "SequenceClassification",
-            ["such as an instruct model"],
+            {"architectures": ["LlamaForTokenClassification"]},
+            "TokenClassification",
+            ["name an instruct model"],
         ),
     ],
 )

@@ -53,7 +53,11 @@ def test_a_tower_that_is_not_served_has_a_cause(model, words):
 
 def test_a_text_model_needs_no_cause():
     model = Checkpoint({"model_type": "llama"}, {}, "")
-    assert (vision_shape(model), why_no_vision(model), rope_sections(model.config)) == (None, "", ())
+    assert (vision_shape(model), why_no_vision(model), rope_sections(model.config)) == (
+        None,
+        "",
+        (),
+    )
 
 
 def test_rope_sections_come_from_either_form_of_config_or_the_default():

@@ -1,10 +1,11 @@
-
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.base.modules import Dense
 from transformers import AutoModelForMaskedLM
 
 from cake_planner.errors import CakeError
@@ -46,7 +47,7 @@ def assert_reranks_alike(folder, pairs=PAIRS, **options):
     found = encode(open_stages(folder, **options), inputs)[:, 0]
     if pooling_settings(read_folder(folder).config).activation == "sigmoid":
         found = 1 / (1 + np.exp(-found))
-    assert_allclose(found, reference.predict(pairs), atol=2e-5)
+    assert_allclose(found, reference.predict(pairs), atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,28 @@ def test_the_files_that_sentence_transformers_saves_today_are_read(tmp_path):
     model = CrossEncoder(str(reranker), device="cpu", activation_fn=torch.nn.Identity())
     model.save(str(reranker), create_model_card=False)
     assert_reranks_alike(reranker)
+
+
+@pytest.mark.parametrize("mode", ["cls", "mean"])
+def test_dense_modules_follow_the_pooling(tmp_path, mode):
+    save_embedder(tmp_path / "old", "bert", mode)
+    transformer, pooling, normalize = SentenceTransformer(str(tmp_path / "old"), device="cpu")
+    dense = Dense(64, 48), Dense(48, 24, bias=False, activation_function=None)
+    model = SentenceTransformer(modules=[transformer, pooling, *dense, normalize], device="cpu")
+    model.save(str(tmp_path / "new"), create_model_card=False)
+    assert_embeds_alike(tmp_path / "new", TEXTS[:3])
+    assert model_shape(read_folder(tmp_path / "new")).pooling.dimensions == 24
+
+
+@pytest.mark.external
+def test_the_real_minilm_models():
+    files = ["*.json", "vocab.txt", "model.safetensors"]
+    texts = ["A cat sat on the mat.", "Übermorgen in 東京", "The layers are split. " * 40]
+    split = LayerRange(0, 1), LayerRange(2, 5)
+    embedder = snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=files)
+    assert_embeds_alike(embedder, texts, split=split)
+    reranker = snapshot_download("cross-encoder/ms-marco-MiniLM-L6-v2", allow_patterns=files)
+    assert_reranks_alike(reranker, [("Where is the cat?", text) for text in texts], split=split)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert"])

@@ -39,9 +39,9 @@ _OLLAMA_LENIENCY = replace(_LENIENCY, harmless={*HARMLESS, "keep_alive"})
 class _Embed(Options, kw_only=True):
     dimensions: Positive | None = None
     normalize: bool | None = None
-    input_type: Literal[
-        "query", "search_query", "document", "search_document", "passage", None
-    ] = None
+    input_type: Literal["query", "search_query", "document", "search_document", "passage", None] = (
+        None
+    )
 
 
 class _OpenAi(_Embed, kw_only=True):

@@ -123,7 +123,9 @@ class PoolingTokenizer(Tokenizer):
                     kept = frame.before if tokens[: len(frame.before)] == frame.before else []
                     tokens = kept + _cut(tokens, limit - len(kept), True)
                 else:
-                    kept = frame.after if _cut(tokens, len(frame.after), True) == frame.after else []
+                    kept = (
+                        frame.after if _cut(tokens, len(frame.after), True) == frame.after else []
+                    )
                     tokens = tokens[: limit - len(kept)] + kept
             yield PoolingInput(array("i", tokens))
 

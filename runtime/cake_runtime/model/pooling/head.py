@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cake_planner.model.families import canonical_name
+from cake_planner.model.pooling import dense_name
 from cake_planner.model.shape import PoolingShape
 from cake_runtime.batch import Chunk
 from cake_runtime.model.backend import Backend
-from cake_runtime.model.meta_model import NORM, check_tensors
+from cake_runtime.model.meta_model import NORM, MetaModel, check_tensors
 from cake_runtime.model.weights import Weights
 
 
@@ -32,9 +33,9 @@ class PoolingHead:
             return module.to(backend.device, torch.float32)
 
         self._norm = load(NORM, model.module(NORM)) if shape.final_norm else nn.Identity()
-        self._score: nn.Module | None = None
-        if shape.task == "rerank":
-            self._score = nn.Sequential(*(load(*item) for item in model.score_modules().items()))
+        self._reranks = shape.task == "rerank"
+        stock = model.score_modules() if self._reranks else _dense_modules(model, weights)
+        self._layers = nn.Sequential(*(load(*item) for item in stock.items()))
 
     def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[bytes]:
         """Returns float32 numbers. A chunk gets none if the mode takes a token of another one."""
@@ -51,9 +52,20 @@ class PoolingHead:
                 rows, self._norm(hidden.float()), bounds[:-1], mode=mode
             )
             counts = [True] * len(chunks)
-        if self._score:
-            if self._mode == "mean":
-                pooled /= bounds.diff()[:, None]
-            pooled = self._score(pooled[:, None])  # A stock head takes each input's first token.
+        if len(self._layers):
+            rows = bounds.diff()[:, None] if self._mode == "mean" else bounds.new_ones(1)
+            pooled = self._layers((pooled / rows)[:, None]).flatten(1)  # As inputs of one token.
+            if not self._reranks:  # The master divides any vector of the mode `mean`.
+                pooled *= rows
         vectors = pooled.cpu().numpy()
         return [v.tobytes() if count else b"" for v, count in zip(vectors, counts, strict=True)]
+
+
+def _dense_modules(model: MetaModel, weights: Weights) -> dict[str, nn.Module]:
+    modules: dict[str, nn.Module] = {}
+    for index, dense in enumerate(model.pooling.dense if model.pooling else ()):
+        name = dense_name(index)
+        outputs, inputs = weights.shape(f"{name}.weight") or (0, 0)
+        modules[name] = nn.Linear(inputs, outputs, bool(weights.shape(f"{name}.bias")))
+        modules[f"{name}.activation"] = nn.Tanh() if dense.tanh else nn.Identity()
+    return modules

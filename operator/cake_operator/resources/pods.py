@@ -20,6 +20,7 @@ from cake_planner.schema.spec import (
     SecretRef,
     VolumeSpec,
 )
+from cake_planner.schema.status import AdapterStatus
 
 USER = 65532
 OWN_IDS = {"runAsUser": USER, "runAsGroup": USER}
@@ -58,6 +59,12 @@ def model_argument(cluster: CakeCluster) -> str:
 
 def draft_argument(draft: DraftSpec) -> str:
     return draft.id or str(PurePosixPath(MODEL_MOUNT, draft.sub_path or ""))
+
+
+def adapter_argument(adapter: AdapterStatus) -> str:
+    if adapter.id:
+        return f"{adapter.name}={adapter.id}@{adapter.commit or adapter.revision}"
+    return f"{adapter.name}={PurePosixPath(MODEL_MOUNT, adapter.sub_path)}"
 
 
 def revision_options(cluster: CakeCluster, revision: str) -> list[str]:

@@ -20,6 +20,7 @@ from operator import attrgetter
 
 from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_SAMPLES, MAX_BATCH_TOKENS
 from cake_runtime.batch import NOT_FINITE, Chunk, StepResult, TokenLogprobs
+from cake_runtime.master.image_spans import cut_before, cut_by, end_within_budget
 from cake_runtime.master.kv_cache import BlockPool
 from cake_runtime.master.kv_manager import KvCacheManager
 from cake_runtime.master.limits import BatchLimits
@@ -68,6 +69,8 @@ class Scheduler:
         """Whether it is the shorter prompts' turn to fill a batch."""
         self._lacks_room = False
         """Whether a group with no running choice could not be admitted to the last batch."""
+        self._image_rows = 0
+        """The rows that decoding leaves free, for an image that the last batch could not hold."""
 
     @property
     def pool(self) -> BlockPool:
@@ -80,6 +83,10 @@ class Scheduler:
     @property
     def window(self) -> SlidingWindowManager | None:
         return self._kv.window
+
+    @property
+    def takes_images(self) -> bool:
+        return self._limits.images
 
     def reset(self, blocks: int = 0, depth: int = 0, limits: BatchLimits | None = None) -> None:
         """Starts over with an empty KV cache, on a route that runs `depth` batches at once.
@@ -161,7 +168,7 @@ class Scheduler:
         """Applies the result of the oldest batch, and returns the requests that it changed."""
         batch = self.in_flight.popleft()
         if result.error is not None:
-            return self._fail(batch, result.error)
+            return self._fail(batch, result.error, result.at_fault)
         tokens, scores, row, changed = result.tokens, result.logprobs, 0, []
         accepted = 0
         if batch.scored:
@@ -197,10 +204,15 @@ class Scheduler:
         """How many batches in flight count against the pipeline's depth."""
         return sum(not batch.speculative for batch in self.in_flight)
 
-    def _fail(self, batch: ScheduledBatch, error: str) -> list[Request]:
-        failed = [request for _, request in batch.live()]
-        for request in failed:
-            self.end(request, "error", error)
+    def _fail(self, batch: ScheduledBatch, error: str, at_fault: int | None) -> list[Request]:
+        """If one chunk is at fault, the other requests are computed again."""
+        failed, is_known = [], at_fault in range(len(batch.chunks))
+        for index, request in list(batch.live()):
+            if is_known and index != at_fault:
+                self._preempt(request)
+            else:
+                self.end(request, "error", error)
+                failed.append(request)
         return failed
 
     def _record_prompt_scores(self, batch: ScheduledBatch, result: StepResult) -> list[Request]:
@@ -246,8 +258,10 @@ class Scheduler:
         decoding = [request for request in by_priority if request.unsent <= 1]
         share = min(math.ceil(len(decoding) / self._depth), MAX_BATCH_SAMPLES)
         ready = [r for r in decoding if (r.unsent == 1 or r in pending) and not r.awaits_mask]
-        del ready[share:]
         spare_rows = self.speculation.spare_rows
+        if self._image_rows:
+            share = min(share, max(self._limits.tokens - self._image_rows - spare_rows, 0))
+        del ready[share:]
         for number, request in enumerate(ready):
             follows = pending.get(request)
             # A step that is scheduled ahead may not be needed, and a chunk in flight may free a
@@ -287,6 +301,7 @@ class Scheduler:
         else:
             # A batch beyond the pipeline's depth admits no new request in this order, because it
             # would miss the prefix cache for blocks that are still in flight.
+            self._image_rows = 0
             self._fill(batch, queue, room, admitting)
             self._shortest_first = True
 
@@ -331,14 +346,28 @@ class Scheduler:
             end = request.sent + min(size, whole)
             if unscored := request.unscored:
                 end = min(end, max(request.sent, unscored.start) + batch.spare_logits)
+            if request.images:
+                end = self._end_around_images(batch, request, end)
+                size = end - request.sent
             # Each other request may need one block.
             end = self._kv.extend_window(request, end, spare=len(self.running) - 1)
-            if tokens := request.tokens[request.sent : end]:
+            if tokens := request.tokens[request.sent : cut_before(request.images, end)]:
                 batch.add(request, tokens, samples=int(len(tokens) == request.unsent))
                 cost += len(tokens) * weight
             if size < whole:  # The next prompt may be equal, and would miss the prefix cache.
                 break
         return batch.rows > rows
+
+    def _end_around_images(self, batch: ScheduledBatch, request: Request, end: int) -> int:
+        """A chunk takes all of a bidirectional image if the batch can hold that, or else none."""
+        end = end_within_budget(request.images, request.sent, end, batch.image_bytes)
+        if not (image := cut_by(request.images, end)):
+            return end
+        if batch.rows + image.end - request.sent <= self._limits.tokens:
+            return image.end
+        if image.start == request.sent:
+            self._image_rows = image.end - image.start
+        return image.start
 
     def _admit(self, request: Request) -> bool:
         if len(self.running) >= (len(self._state_slots) or MAX_BATCH_SAMPLES * self._depth):

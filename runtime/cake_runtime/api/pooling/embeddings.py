@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import msgspec
+
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.leniency import Json, Leniency
 from cake_runtime.api.pooling.request import (
@@ -53,7 +55,7 @@ class _Ollama(_Embed, kw_only=True):
     input: str | list[str] = ""
     prompt: str = ""
     truncate: bool = True
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
 def translate_openai(given: Json, ignored: list[str]) -> PoolingRequest:

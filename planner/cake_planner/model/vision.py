@@ -12,15 +12,9 @@ from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint, TensorInfo
 from cake_planner.model.families import text_config
 from cake_planner.model.formats import FLOATS, Shape, format_of, packed_weight
-
-VISION = "vision"
-"""The name of the part that holds the tower and its projector."""
-MAX_PATCHES = 12288
-"""The most patches of one image. Qwen's processor allows more, so the API scales an image down."""
-TILE_PATCHES = 4096
-"""Tiles of a fixed size are encoded together, up to this many patches."""
-KEPT_TOKENS = 4096
-"""The features of this many image tokens stay cached. One image has no more."""
+from cake_planner.model.vision_limits import KEPT_TOKENS, TILE_PATCHES, TILED
+from cake_planner.model.vision_limits import MAX_PATCHES as MAX_PATCHES
+from cake_planner.model.vision_limits import VISION as VISION
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
 _Size = Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
@@ -77,15 +71,13 @@ VISION_FAMILIES = {
     "gemma4": _Family(_Sizes(768, 3072, 16)),
     "gemma4_unified": _Family(_Sizes(1, 1, 16, mm_embed_dim=3840)),
     "idefics3": _SMOLVLM,
-    "mistral3": _Family(_Sizes(1024, 4096, 14, 1540), masks=2),
+    "mistral3": _Family(_Sizes(1024, 4096, 16), masks=2),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL,
     "smolvlm": _SMOLVLM,
 }
-TILED = ("gemma3", "idefics3", "smolvlm")
-"""Families whose tower takes squares of one size."""
 
 
 def tower_tensors(checkpoint: Checkpoint) -> dict[str, TensorInfo]:
@@ -119,15 +111,6 @@ def why_no_vision(checkpoint: Checkpoint) -> str:
     return ""
 
 
-def max_patches(config: Mapping[str, Any]) -> int:
-    """The most patches that the tower of this config.json takes at once."""
-    family, sizes = config["model_type"], _sizes(config)
-    square = (sizes.image_size // sizes.patch_size) ** 2
-    if family in TILED:
-        return max(square, TILE_PATCHES)
-    return MAX_PATCHES // _joined_patches(family, sizes)
-
-
 def rope_sections(config: Mapping[str, Any]) -> tuple[int, ...]:
     """Under M-RoPE, how many of RoPE's pairs follow the time, the height and the width."""
     family, text = str(config.get("model_type")), config.get("text_config")
@@ -144,12 +127,12 @@ def _vision_shape(checkpoint: Checkpoint) -> VisionShape:
     if (family := str(config.get("model_type"))) not in VISION_FAMILIES:
         served = ", ".join(VISION_FAMILIES)
         raise CakeError(f"the vision tower of {family!r:.60} is not served; use one of {served}")
-    if not tensors:
+    if not (tensors and config.get("vision_config")):
         raise CakeError("the checkpoint lacks its vision tower's tensors; use the original model")
     if not all(tensor.file for tensor in tensors.values()):
         raise CakeError("the bundle lacks the vision tower; run `cake split` again")
-    text, sizes, patches = text_config(config), _sizes(config), max_patches(config)
-    if not 0 < patches <= MAX_PATCHES or (family in TILED and sizes.image_size < sizes.patch_size):
+    text, sizes = text_config(config), _sizes(config)
+    if not 0 < (patches := _most_patches(family, sizes)) <= MAX_PATCHES:
         raise CakeError(f"the vision tower must take 1 to {MAX_PATCHES} patches; use another model")
     counts = {name: math.prod(shape) for name, shape in _shapes(tensors, text).items()}
     deepstack = sizes.deepstack_visual_indexes if family.startswith("qwen3_vl") else ()
@@ -169,11 +152,19 @@ def _vision_shape(checkpoint: Checkpoint) -> VisionShape:
 def _sizes(config: Mapping[str, Any]) -> _Sizes:
     defaults = msgspec.structs.asdict(VISION_FAMILIES[config["model_type"]].defaults)
     try:
-        return msgspec.convert(defaults | (config.get("vision_config") or {}), _Sizes)
+        return msgspec.convert(defaults | config["vision_config"], _Sizes)
     except (TypeError, msgspec.ValidationError) as error:
         raise CakeError(
             f"vision_config in config.json is malformed ({error}); restore the original file"
         ) from None
+
+
+def _most_patches(family: str, sizes: _Sizes) -> int:
+    """The most patches that the tower takes at once."""
+    if family not in TILED:
+        return MAX_PATCHES // _joined_patches(family, sizes)
+    square = (sizes.image_size // sizes.patch_size) ** 2
+    return square and max(square, TILE_PATCHES)
 
 
 def _joined_patches(family: str, sizes: _Sizes) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cake_planner.layers import LayerRange
-from cake_planner.model.vision import VISION
+from cake_planner.model.vision_limits import VISION
 from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.model.backend import Backend, Segment
 from cake_runtime.model.expert_offload import ExpertOffload

@@ -7,7 +7,7 @@ from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_SAMPLES, MAX_GPU_BATCH
 from cake_planner.model.kv_cache import KV_CACHE_DTYPES
 from cake_planner.model.memory import DTYPE_BYTES, QUANTIZATIONS
 from cake_planner.model.shape import ModelShape
-from cake_planner.model.vision import KEPT_TOKENS
+from cake_planner.model.vision_limits import KEPT_TOKENS
 from cake_runtime.batch import MAX_TOP_LOGPROBS, Chunk, LogitsParams, PromptScoring, SamplingParams
 from cake_runtime.link.messages import Assignment, BadFrame, Forward
 

@@ -167,7 +167,8 @@ def multimodal(wrapper, family, **changes):
         text["final_logit_softcapping"] = None
     tied = wrapper.startswith("gemma") or wrapper in ("qwen3_5", "qwen3_vl")
     settings = {"model_type": wrapper, "text_config": text, "tie_word_embeddings": tied}
-    config = AutoConfig.for_model(**copy.deepcopy(settings), vision_config=dict(VISION))
+    settings["vision_config"] = VISION
+    config = AutoConfig.for_model(**copy.deepcopy(settings))
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     return tiny.randomised(model), settings
 

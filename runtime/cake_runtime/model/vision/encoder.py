@@ -8,7 +8,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from cake_planner.model.vision import KEPT_TOKENS
+from cake_planner.model.vision_limits import KEPT_TOKENS
 from cake_runtime.batch import Chunk, ChunkFailed, ImageSpan
 from cake_runtime.model.errors import is_out_of_memory
 from cake_runtime.model.forward_batch import ImageFeatures

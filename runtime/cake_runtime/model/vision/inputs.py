@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from cake_planner.model.vision import MAX_PATCHES
+from cake_planner.model.vision_limits import MAX_PATCHES
 
 Arguments = dict[str, Tensor]
 _SCALING = "pixel_scale", "pixel_offset"

@@ -10,7 +10,7 @@ from torch.nn.attention import sdpa_kernel
 from transformers import AutoConfig, AutoModel
 
 from cake_planner.errors import CakeError
-from cake_planner.model.vision import TILED, VISION, max_patches
+from cake_planner.model.vision_limits import TILE_PATCHES, TILED, VISION
 from cake_runtime.model.attention import SDPA_KERNELS
 from cake_runtime.model.vision.inputs import TowerInput
 from cake_runtime.model.weights import Weights
@@ -38,7 +38,7 @@ class Tower:
         """How many inputs `encode` takes at once."""
         if self.config.model_type in TILED:
             vision = self.config.vision_config
-            self.batch_size = max_patches(config) // (vision.image_size // vision.patch_size) ** 2
+            self.batch_size = max(TILE_PATCHES // (vision.image_size // vision.patch_size) ** 2, 1)
 
     def encode(self, inputs: Sequence[TowerInput]) -> list[Tensor]:
         """Returns each input's features, as [depth, tokens, hidden]."""

@@ -13,7 +13,12 @@ from huggingface_hub import snapshot_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-MODELS = MODEL, MIXTURE
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MODELS = MODEL, MIXTURE, VISION, EMBEDDER, RERANKER
+FOLDERS = {}
+"""What the Hub serves, by repository. A test may add one."""
 FILES = ["*.json", "*.safetensors", "merges.txt"]
 
 
@@ -29,7 +34,8 @@ def application(folders):
             raise web.HTTPNotFound(headers={"X-Error-Code": "RepoNotFound"})
         if request.match_info.get("revision", "main") not in ("main", folder.name):
             raise web.HTTPNotFound(headers={"X-Error-Code": "RevisionNotFound"})
-        return folder.name, {p.name: p.resolve() for p in folder.iterdir() if p.is_file()}
+        files = filter(Path.is_file, folder.rglob("*"))
+        return folder.name, {str(file.relative_to(folder)): file.resolve() for file in files}
 
     async def info(request):
         commit, files = look_up(request)
@@ -69,7 +75,8 @@ def application(folders):
 def serving(host):
     """Serves the models from a thread, and yields the value for HF_ENDPOINT."""
     loop = asyncio.new_event_loop()
-    runner = web.AppRunner(application({m: snapshot(m) for m in MODELS}), shutdown_timeout=1)
+    FOLDERS.update({model: snapshot(model) for model in MODELS})
+    runner = web.AppRunner(application(FOLDERS), shutdown_timeout=1)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, host, 0).start())
     thread = threading.Thread(target=loop.run_forever, daemon=True)

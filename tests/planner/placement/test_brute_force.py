@@ -1,4 +1,4 @@
-"""Drafts, ranks and link delays against a search of every order, split and place of the draft."""
+"""Drafts, ranks, towers and link delays against a search of every order, split and place of the draft."""
 
 from dataclasses import replace
 from itertools import combinations, pairwise, permutations
@@ -6,12 +6,14 @@ from itertools import combinations, pairwise, permutations
 import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
 from cake_planner.model import memory
 from cake_planner.model.draft import draft_bytes, draft_workload
 from cake_planner.model.tensor_parallel import rank_shape
+from cake_planner.model.vision import VisionShape
 from cake_planner.placement import estimates, search
 from cake_planner.placement.pins import PipelineRequirements
 from tests.planner.placement.test_split import check_sound, gpu, side_by_side
@@ -49,6 +51,8 @@ def every_plan(shape, load, devices, min_stages, draft):
             links += (count - 1) * search.MEASURED_HOP_SECONDS + crossings * search.LAN_SECONDS
             for cuts in combinations(range(1, shape.layer_count), count - 1):
                 ranges = [LayerRange(a, b - 1) for a, b in pairwise([0, *cuts, shape.layer_count])]
+                if load.images and len(ranges[0]) < shape.vision.layers:
+                    continue
                 spare, times = zip(*map(stage, order, ranges), strict=True)
                 drafting = [estimates.DRAFT_STEPS * read / d.bandwidth for d in order]
                 options = [t for t, room in zip(drafting, spare, strict=True) if room >= size]
@@ -71,6 +75,10 @@ def problems(draw):
         for slot, card in enumerate(draw(st.lists(cards, min_size=2, max_size=4)))
     ]
     load = memory.workload(shape, draw(st.sampled_from([100, 4096])))
+    if draw(st.booleans()):
+        layers = draw(st.integers(1, max(shape.layer_count - 2, 1)))
+        shape = structs.replace(shape, vision=VisionShape(1 << 29, 10**7, layers))
+        load = replace(load, images=True)
     return (
         shape,
         load,

@@ -1,4 +1,4 @@
-"""examples/gateway/retrieval.yaml, to which an adapter is then added. All goes through the gateway."""
+"""examples/gateway/retrieval.yaml, and then a new adapter. All goes through the gateway."""
 
 import base64
 import io

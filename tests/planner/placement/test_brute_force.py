@@ -1,4 +1,4 @@
-"""Drafts, ranks, towers and link delays against a search of every order, split and place of the draft."""
+"""Drafts, ranks, towers and delays against a search of every order, split and draft host."""
 
 from dataclasses import replace
 from itertools import combinations, pairwise, permutations

@@ -219,7 +219,9 @@ def _adapter_variables(cluster: CakeCluster) -> dict[str, str]:
     known = {_source(adapter): adapter for adapter in cluster.parsed_status.adapters}
     sources = map(_source, cluster.parsed_spec.adapters)
     lines = [adapter_argument(known.get(source) or AdapterStatus(*source)) for source in sources]
-    return {"CAKE_ADAPTERS": "\n".join(lines)} if lines else {}
+    # Only a master that takes images refuses an adapter that changes the vision tower.
+    images = {} if cluster.parsed_spec.wants_images else {"CAKE_IMAGES": "false"}
+    return {"CAKE_ADAPTERS": "\n".join(lines), **images} if lines else {}
 
 
 def report_of(job: WorkloadState) -> Inspection:

@@ -122,12 +122,11 @@ def _parts(console: Console) -> list[tuple[str, str, str]]:
 
 
 def _bar(console: Console, widths: Sequence[float]) -> Text:
-    """Rounds the edges, so that errors do not add up. Weights and KV cache always show."""
+    """Rounds the edges, so that errors do not add up. Weights and any KV cache always show."""
     bar = Text()
-    for index, (edge, (_, mark, style)) in enumerate(
-        zip(accumulate(widths), _parts(console), strict=True)
-    ):
-        bar.append(mark * max(round(edge) - len(bar), index < 2), style)
+    parts = zip(widths, accumulate(widths), _parts(console), strict=True)
+    for index, (width, edge, (_, mark, style)) in enumerate(parts):
+        bar.append(mark * max(round(edge) - len(bar), index < 2 and width > 0), style)
     return bar
 
 

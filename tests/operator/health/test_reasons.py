@@ -11,8 +11,8 @@ from cake_planner.model.hub import UNREACHABLE
 from cake_planner.schema.status import MemoryCorrection
 from tests.operator.tools import ROOT
 
-NEVER_IN_A_STATUS = {"GenerationFailed", "NotReady", "QueueFull", "NoGPU"}
-"""These reasons answer a request, or end a worker, whose pod then reports `Crashed`."""
+NEVER_IN_A_STATUS = {"GenerationFailed", "NotReady", "QueueFull", "NoGPU", "InvalidArgument"}
+"""These reasons answer a request, or end a process, whose pod then reports `Crashed`."""
 NEVER_IN_A_STATUS |= {"MasterLost", "MasterSilent"}
 """These need a master that serves the weights, whereas the operator's workers read their own."""
 PLACE_OF_THE_REASON = {"CakeError": 1, "NoFit": 1, "WorkerFailure": 0}

@@ -11,7 +11,8 @@ import yaml
 from cake_planner.layers import LayerRange
 from tests.planner.gguf_files import write_gguf
 from tests.planner.inventory.dra_samples import card, resource_slice
-from tests.planner.samples import LLAMA_1B, LLAMA_70B, mixed_fleet, node, write_model
+from tests.planner.samples import LLAMA_1B, LLAMA_70B, mixed_fleet, node, write_model, write_shard
+from tests.runtime.tiny_pooling import save_embedder
 
 MANIFEST = """\
 apiVersion: cakecluster.io/v1alpha1
@@ -52,6 +53,25 @@ def test_a_gguf_file_is_planned(plan, tmp_path):
     write_gguf(tmp_path / "tiny-Q8_0.gguf")
     result = plan("--nodes", "nodes.yaml", "--model", "tiny-Q8_0.gguf", "-o", "json")
     assert [stage["layers"] for stage in json.loads(result.stdout)["stages"]] == ["0-3"]
+
+
+def test_adapters_are_counted_and_one_on_a_volume_needs_a_copy(plan, tmp_path):
+    (tmp_path / "chat.yaml").write_text(MANIFEST + "  adapters: [{name: sql, subPath: sql}]\n")
+    (folder := tmp_path / "sql").mkdir()
+    config = {"peft_type": "LORA", "r": 512, "lora_alpha": 512}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    module = "base_model.model.model.layers.0.self_attn.o_proj"
+    shapes = {f"{module}.lora_A.weight": (512, 8192), f"{module}.lora_B.weight": (8192, 512)}
+    write_shard(folder / "adapter_model.safetensors", shapes)
+    assert "give a copy with --adapter sql=DIR" in plan(*OFFLINE).stderr
+    assert "has no adapter 'law'" in plan(*OFFLINE, "--adapter", "law=sql").stderr
+    assert "adapters 1.25 GiB" in plan(*OFFLINE, "--adapter", "sql=sql").stdout
+
+
+def test_an_encoder_is_promised_no_tokens(plan, tmp_path):
+    save_embedder(tmp_path / "bert", "bert")
+    shown = plan("--nodes", "nodes.yaml", "--model", "bert").stdout
+    assert "for each input. It has no KV cache." in shown and "tokens/s" not in shown
 
 
 def test_a_70b_model_over_a_mixed_fleet(plan):

@@ -17,6 +17,7 @@ from cake_planner.model.shape import Inspection, ModelShape, model_shape
 from cake_planner.schema.feature_levels import FEATURE_LEVEL
 from cake_runtime.cli import options
 from cake_runtime.imports import import_transformers_for_tokenizers
+from cake_runtime.weights.adapters import ServedAdapter
 
 _MAX_MESSAGE_CHARACTERS = 600
 """Even with JSON escapes, this fits in the 4,096 bytes of a pod's termination message."""
@@ -41,6 +42,9 @@ def inspect(
         ),
     ] = None,
     adapter: options.Adapters = None,
+    images: Annotated[
+        bool, Option(envvar="CAKE_IMAGES", help="Check adapters for a master that takes images.")
+    ] = True,
 ) -> None:
     """Print a model's shape as JSON without reading its weights.
 
@@ -58,6 +62,8 @@ def inspect(
         # The operator sets the variable, which an older release ignores.
         given = adapter or os.environ.get("CAKE_ADAPTERS", "").splitlines()
         adapters = read_adapters(given, checkpoint)
+        for each in adapters:
+            ServedAdapter.of(each, images and bool(shape.vision))
     except CakeError as error:
         _write(
             report, Inspection(reason=error.reason, message=str(error)[:_MAX_MESSAGE_CHARACTERS])

@@ -45,8 +45,8 @@ def test_a_pulled_model_is_read_offline(hub, monkeypatch):
 
 
 def test_an_unsupported_model_is_not_pulled(hub):
-    write_model(hub.folder, TINY | {"model_type": "bert"}, shards=2)
-    with pytest.raises(CakeError, match="'bert' is not served"):
+    write_model(hub.folder, TINY | {"model_type": "t5"}, shards=2)
+    with pytest.raises(CakeError, match="'t5' is not served"):
         cake("pull", REPO)
     assert not hub.take_bytes()
 

@@ -287,5 +287,7 @@ def test_inspect_reports_what_a_master_sets_aside(base, adapter, tmp_path):
     assert found == report(f"--adapter=a={adapter}", f"--adapter=b={adapter}")
     assert [(each.name, each.rank) for each in found.adapters] == [("a", 4), ("b", 4)]
     assert found.adapter_weights == config_of(base, adapter, adapter).workload.adapter_weights
+    diverged = edited(adapter, tmp_path / "nan", lambda own: {n: x / 0 for n, x in own.items()})
+    assert report(f"--adapter=a={diverged}").reason == "InvalidAdapter"
     dora = edited(adapter, tmp_path / "dora", use_dora=True)
     assert report(f"--adapter=a={dora}").reason == "UnsupportedAdapter"

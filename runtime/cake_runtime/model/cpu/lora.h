@@ -8,8 +8,9 @@
 #include "scratch.h"
 
 #define STRIP_ROWS 4
-#define SHRINK_ROWS 16       // Rows per task.
-#define STRIP_PREFETCH 8192  // As many bytes as a matmul has on their way, over its four panels.
+#define MOST_STRIPS 4
+#define SHRINK_ROWS 16  // Rows per task.
+#define PREFETCH_BYTES 2048
 
 // One adapter's update to `outputs` of a matrix's outputs. Its rank is 0 if there is none.
 struct update {
@@ -37,8 +38,9 @@ INLINE int64_t strip_bytes(enum kind kind, int inputs) {
     return (int64_t)CEIL_DIV(inputs, 2) * 2 * LANES * width(kind);
 }
 
+// Prefetches into L1. On Zen 5, a burst of prefetches into L2 has almost no effect.
 INLINE void prefetch(const char *from, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 3);
 }
 
 // In BF16, a pair of inputs shares each 32-bit lane, as two vectors do in matmul.h.
@@ -48,35 +50,40 @@ INLINE vec strip_weights(enum kind kind, const char *strip, int64_t even, int od
     return (vec)(odd ? pair & 0xffff0000 : pair << 16);
 }
 
-INLINE void strip_tile(enum kind kind, int rows, const char *strip, int inputs, const float *x,
-                       int64_t stride, vec *results) {
-    vec sums[STRIP_ROWS][2];
-    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+typedef vec strip_sums[STRIP_ROWS][MOST_STRIPS];
+#define EACH_STRIP UNROLL for (int s = 0; s < strips; s++) UNROLL for (int r = 0; r < rows; r++)
+
+// Multiplies `rows` rows by `strips` strips. Both counts are compile-time constants.
+INLINE void strip_tile(enum kind kind, int rows, int strips, int prefetches, const char *weights,
+                       int inputs, const float *x, int64_t stride, strip_sums results) {
+    const int64_t bytes = strip_bytes(kind, inputs);
+    strip_sums even, odd;
+    EACH_STRIP even[r][s] = odd[r][s] = splat(0);
     int64_t k = 0;
     for (; k + 1 < inputs; k += 2) {
-        const int64_t ahead = k * LANES * width(kind) + STRIP_PREFETCH;
-        if (ahead < strip_bytes(kind, inputs)) __builtin_prefetch(strip + ahead, 0, 2);
-        UNROLL for (int odd = 0; odd < 2; odd++) {
-            const vec w = strip_weights(kind, strip, k, odd);
-            UNROLL for (int r = 0; r < rows; r++)
-                sums[r][odd] = fused(w, splat(x[r * stride + k + odd]), sums[r][odd]);
+        const int64_t ahead = k * LANES * width(kind) + PREFETCH_BYTES;
+        if (prefetches && ahead < bytes) prefetch(weights + ahead, strip_bytes(kind, 2));
+        EACH_STRIP {
+            const char *strip = weights + s * bytes;
+            const float *pair = x + r * stride + k;
+            even[r][s] = fused(strip_weights(kind, strip, k, 0), splat(pair[0]), even[r][s]);
+            odd[r][s] = fused(strip_weights(kind, strip, k, 1), splat(pair[1]), odd[r][s]);
         }
     }
-    if (k < inputs) UNROLL for (int r = 0; r < rows; r++)
-        sums[r][0] = fused(strip_weights(kind, strip, k, 0), splat(x[r * stride + k]), sums[r][0]);
-    UNROLL for (int r = 0; r < rows; r++) results[r] = sums[r][0] + sums[r][1];
+    if (k < inputs) EACH_STRIP {
+        const vec last = strip_weights(kind, weights + s * bytes, k, 0);
+        even[r][s] = fused(last, splat(x[r * stride + k]), even[r][s]);
+    }
+    EACH_STRIP results[r][s] = even[r][s] + odd[r][s];
 }
 
-// Multiplies 1 or STRIP_ROWS rows by a strip.
-INLINE void multiply_strip(enum kind kind, int rows, const char *strip, int inputs, const float *x,
-                           int64_t stride, vec *results) {
-#define STRIP_OF(kind)                                                         \
-    rows == 1 ? strip_tile(kind, 1, strip, inputs, x, stride, results)         \
-              : strip_tile(kind, STRIP_ROWS, strip, inputs, x, stride, results)
-    if (kind == BF16) STRIP_OF(BF16);
-    else if (kind == F16) STRIP_OF(F16);
-    else STRIP_OF(F32);
-}
+// Calls an inlined function with a float kind and a tile's height as constants.
+#define WITH_HEIGHT(function, kind, rows, ...) \
+    (rows == 1 ? function(kind, 1, __VA_ARGS__) : function(kind, STRIP_ROWS, __VA_ARGS__))
+#define SPECIALIZED(function, kind, ...)                        \
+    (kind == BF16  ? WITH_HEIGHT(function, BF16, __VA_ARGS__)   \
+     : kind == F16 ? WITH_HEIGHT(function, F16, __VA_ARGS__)    \
+                   : WITH_HEIGHT(function, F32, __VA_ARGS__))
 
 // STRIP_ROWS if that many rows from `row` on have one adapter, and otherwise 1.
 static int tile_height(const struct lora_job *j, int row, int end) {
@@ -106,22 +113,40 @@ static void shrink_task(const void *job, int task) {
         const struct update *u = update_of(j, row, projection);
         if (strip * LANES >= u->rank) continue;
         const char *weights = u->a + strip * strip_bytes(l.kind, l.inputs);
-        if (row == first) prefetch(weights, MIN(STRIP_PREFETCH, strip_bytes(l.kind, l.inputs)));
-        vec sums[STRIP_ROWS];
-        multiply_strip(l.kind, rows, weights, l.inputs, j->x + row * j->stride, j->stride, sums);
-        for (int r = 0; r < rows; r++) ((vec *)shrunk_of(j, row + r, projection))[strip] = sums[r];
+        if (row == first) prefetch(weights, MIN(PREFETCH_BYTES, strip_bytes(l.kind, l.inputs)));
+        const float *x = j->x + row * j->stride;
+        strip_sums sums;
+        SPECIALIZED(strip_tile, l.kind, rows, 1, 1, weights, l.inputs, x, j->stride, sums);
+        for (int r = 0; r < rows; r++) ((vec *)shrunk_of(j, row + r, projection))[strip] = sums[r][0];
     }
     if (--j->unshrunk == 0) wake_sleepers();
 }
 
-// Adds only the lanes from `from` to `to`, because the others may belong to another task.
-INLINE void add_lanes(float *y, vec sum, int from, int to) {
-    if (from <= 0 && to >= LANES) *(vec *)y += sum;
-    else for (int i = MAX(from, 0); i < MIN(to, LANES); i++) y[i] += sum[i];
+// Adds one update's outputs from `low` to `high`. The lanes around them may be another task's.
+INLINE void expand_rows(enum kind kind, int rows, const struct lora l, const struct update u,
+                        const float *shrunk, int low, int high, float *y) {
+    const int strips = rows == 1 ? MOST_STRIPS : LANES == 16 ? 2 : 1;
+    const int64_t stride = l.projections * l.strips * LANES;
+    for (int out = low / LANES * LANES; out < high;) {
+        const char *weights = u.b + out / LANES * strip_bytes(kind, u.rank);
+        strip_sums sums;
+        if (out >= low && out + strips * LANES <= high) {
+            strip_tile(kind, rows, strips, 0, weights, u.rank, shrunk, stride, sums);
+            EACH_STRIP ((vec *)(y + r * l.outputs + out))[s] += sums[r][s];
+            out += strips * LANES;
+        } else {
+            strip_tile(kind, rows, 1, 0, weights, u.rank, shrunk, stride, sums);
+            for (int r = 0; r < rows; r++)
+                for (int i = MAX(low - out, 0); i < MIN(high - out, LANES); i++)
+                    y[r * l.outputs + out + i] += sums[r][0][i];
+            out += LANES;
+        }
+    }
 }
 
-// A band's share of `b` is too short a run for the processor to fetch ahead by itself.
-static void prefetch_expansion(const struct lora_job *j, int row, int from, int to) {
+// A band's share of `b` is too short a run for the processor to fetch ahead by itself. This
+// must be inlined, because gcc drops calls to a function that only prefetches.
+INLINE void prefetch_expansion(const struct lora_job *j, int row, int from, int to) {
     for (int projection = 0; projection < j->lora->projections; projection++) {
         const struct update u = *update_of(j, row, projection);
         const int64_t bytes = strip_bytes(j->lora->kind, u.rank);
@@ -134,7 +159,6 @@ static void prefetch_expansion(const struct lora_job *j, int row, int from, int 
 // been claimed, so that the wait is short and cannot be for this thread itself.
 static void expand(struct lora_job *j, int row, int end, int from, int to) {
     const struct lora l = *j->lora;
-    const int64_t stride = l.projections * l.strips * LANES;
     wait_until(&j->unshrunk, NONE);
     for (int rows; row < end; row += rows) {
         rows = tile_height(j, row, end);
@@ -143,14 +167,8 @@ static void expand(struct lora_job *j, int row, int end, int from, int to) {
             const int low = MAX(from - u.first, 0), high = MIN(to - u.first, u.outputs);
             if (!u.rank || low >= high) continue;
             const float *shrunk = shrunk_of(j, row, projection);
-            for (int out = low / LANES * LANES; out < high; out += LANES) {
-                const char *weights = u.b + out / LANES * strip_bytes(l.kind, u.rank);
-                float *y = j->y + (int64_t)row * l.outputs + u.first + out;
-                vec sums[STRIP_ROWS];
-                multiply_strip(l.kind, rows, weights, u.rank, shrunk, stride, sums);
-                for (int r = 0; r < rows; r++)
-                    add_lanes(y + r * l.outputs, sums[r], low - out, high - out);
-            }
+            float *y = j->y + (int64_t)row * l.outputs + u.first;
+            SPECIALIZED(expand_rows, l.kind, rows, l, u, shrunk, low, high, y);
         }
     }
 }

@@ -3,17 +3,21 @@
 import asyncio
 import json
 import shutil
-from pathlib import Path
+from functools import partial
 
 import openai
 import pytest
+import tokenizers
 import torch
 from transformers import AutoModelForCausalLM
 
+from cake_planner.layers import LayerRange
 from cake_planner.model.hub import read_model
 from cake_recipes import dpo
 from cake_runtime.api.text.tokenizer import Tokenizer
+from cake_runtime.batch import Chunk
 from cake_runtime.cli.options import MasterOptions
+from cake_runtime.link.messages import Assignment, Forward, Hop, Loaded, Sampled
 from cake_runtime.master.weight_server import WeightServer
 from cake_runtime.model import stage
 from cake_runtime.weights.adapters import StoredLayer
@@ -21,15 +25,23 @@ from tests.recipes import toys
 from tests.runtime.cli.test_commands import free_address, running, wait_for
 from tests.runtime.peft_adapters import merged, save_adapter
 from tests.runtime.rig import OwnDevice, until
+from tests.runtime.tiny import greedy
+from tests.runtime.worker import test_card_processes as cards
 
 PROMPT = " ".join(toys.TOPICS * 6)
 ONLY_WORDS = dict.fromkeys("0123", -100)
 SPLIT = {"a": "0", "b": "1"}
 
+model, worker = cards.model, cards.worker
+
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return toys.save_llama(tmp_path_factory.mktemp("base"), initializer_range=0.1)
+    folder = toys.save_llama(tmp_path_factory.mktemp("base"), initializer_range=0.1)
+    words = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    words.decoder = tokenizers.decoders.ByteLevel()  # Log-probabilities need each token's bytes.
+    words.save(f"{folder}/tokenizer.json")
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +74,7 @@ def references(base, adapters):
 
 @pytest.fixture
 def serve(rig, base, adapters):
-    async def start(*names, folders=adapters, ready=True):
+    async def start(*names, folders=adapters):
         for name in SPLIT.keys() - rig.runners.keys():
             await rig.start_worker(name, OwnDevice(base, None, "cpu"))
         checkpoint, flags = read_model(base), [f"{name}={folders[name]}" for name in names]
@@ -75,7 +87,7 @@ def serve(rig, base, adapters):
             weight_server=WeightServer(base, checkpoint),
             adapters=config.adapters,
         )
-        await until(lambda: rig.pipeline.ready or not ready)
+        await until(lambda: rig.pipeline.ready)
 
     return start
 
@@ -130,8 +142,13 @@ async def test_the_prefix_cache_keeps_adapters_apart(rig, serve, references):
             assert reply.usage.prompt_tokens_details.cached_tokens == cached
 
 
-async def test_a_stream_keeps_its_adapter_through_a_failover(rig, serve, base, references):
-    await serve("dpo", "uneven")
+async def test_a_stream_keeps_its_adapter_through_a_failover_though_its_files_have_changed(
+    rig, serve, adapters, references, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CAKE_CACHE", str(tmp_path))
+    copy = shutil.copytree(adapters["uneven"], tmp_path / "copy")
+    await serve("dpo", "uneven", folders=adapters | {"uneven": copy})
+    shutil.copytree(adapters["last"], copy, dirs_exist_ok=True)
     scores = []
     async for chunk in await ask(rig.client, "uneven", 200, stream=True):
         if (own := chunk.choices[0].logprobs) and own.content:
@@ -139,7 +156,7 @@ async def test_a_stream_keeps_its_adapter_through_a_failover(rig, serve, base, r
                 await rig.stop_worker("b")
                 await rig.start_worker("b", OwnDevice(None, None, "cpu"))
             scores += own.content
-    assert (len(scores), rig.pipeline.status().replayed_tokens > 0) == (200, True)
+    assert (len(scores), rig.pipeline.failovers) == (200, 1)
     assert largest_error(scores, references["uneven"]) < 1e-3
 
 
@@ -168,14 +185,6 @@ async def test_a_new_master_adds_an_adapter_and_nothing_else_is_loaded(
         check(await ask(rig.client, name), references)
 
 
-async def test_an_adapter_that_is_rewritten_is_not_served_in_part(rig, serve, adapters, tmp_path):
-    copy = shutil.copytree(adapters["dpo"], tmp_path / "copy")
-    await serve("dpo", folders={"dpo": copy}, ready=False)
-    shutil.copy(Path(adapters["uneven"], "adapter_model.safetensors"), copy)
-    await until(lambda: rig.pipeline.status().state == "failed")
-    assert "adapter_model.safetensors has changed" in rig.pipeline.status().message
-
-
 def test_a_manifest_serves_an_adapter_beside_the_weights_on_two_processes(
     base, adapters, references, tmp_path
 ):
@@ -193,3 +202,21 @@ def test_a_manifest_serves_an_adapter_beside_the_weights_on_two_processes(
         with openai.OpenAI(base_url=f"http://{api}/v1", api_key="none", max_retries=0) as client:
             for name in "dpo", "tested":
                 check(ask(client, name), references)
+
+
+@pytest.mark.parametrize("worker", [["--device=cpu,cpu"]], indirect=True)
+async def test_a_card_in_a_child_process_fetches_its_adapter(worker, model, tmp_path):
+    folder = save_adapter(model, tmp_path / "adapter", lora_alpha=32)
+    settings = MasterOptions(adapter=[f"a={folder}"], context=64)
+    config = settings.serving_config(read_model(str(tmp_path / "model")), None, None, 1)
+    worker._weights.session = partial(worker._weights.session, adapters=config.adapters)
+    layers, chunk = LayerRange(0, 3), Chunk(cards.PROMPT, 0, [0], samples=1, adapter=1)
+    shares = [config.adapters[0].share([layers])]
+    async with worker.master("/1") as card:
+        hops = [Hop(layers, "")]
+        card.link.send(Assignment((1, 1), hops, config.workload, 4, True, adapters=shares))
+        await card.next(Loaded)
+        card.link.send(Forward((1, 1), 0, 0, [chunk]))
+        tokens = (await card.next(Sampled)).tokens
+    plain, adapted = (greedy(m, cards.PROMPT, 1)[0] for m in (model, merged(model, folder)))
+    assert tokens == adapted != plain

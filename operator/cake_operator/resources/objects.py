@@ -1,8 +1,9 @@
 """Builds each pipeline's topology ConfigMap, worker StatefulSets and master Deployment."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -23,6 +24,7 @@ from cake_operator.resources.pod_telemetry import with_telemetry
 from cake_operator.resources.pods import (
     CACHE_FOLDER,
     Image,
+    adapter_argument,
     draft_argument,
     model_argument,
     on_nodes,
@@ -41,7 +43,7 @@ from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.master_status import API_PORT, LINK_PORT, PROBE_PORT
 from cake_planner.schema.names import headless_name, master_name, topology_name
 from cake_planner.schema.spec import DraftSpec, PodSettings, SecretRef
-from cake_planner.schema.status import StageStatus
+from cake_planner.schema.status import AdapterStatus, StageStatus
 from cake_planner.schema.topology import WorkerEntry, render_topology
 
 TOPOLOGY_FOLDER = "/etc/cake"
@@ -49,6 +51,8 @@ TOPOLOGY_FILE = "topology.yml"
 API_KEY_FOLDER = "/etc/cake-api"
 API_KEY_ENV = {"CAKE_API_KEY_FILE": f"{API_KEY_FOLDER}/keys"}
 UNLIMITED = 2**31 - 1
+IMAGE_REQUESTS: Any = {"requests": {"cpu": "100m", "memory": "1536Mi"}}
+"""The default for a master that decodes images, one at a time, and keeps the latest."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ class PipelineVersion:
     key_secret: str
     feature_level: int = 0
     draft_revision: str = ""
+    adapters: Sequence[AdapterStatus] = ()
+    decodes_images: bool = False
+    """It does not depend on the plan, since a failover must not replace the master."""
 
     @property
     def secrets(self) -> dict[str, Object | None]:
@@ -137,6 +144,11 @@ def worker(
     # Other clusters may write to a hostPath, and a worker runs the kernels that it finds.
     if "persistentVolumeClaim" in (cache or {}) and version.feature_level >= FeatureLevel.GATEWAY:
         env["CAKE_KERNEL_CACHE"] = f"{CACHE_FOLDER}/kernels"
+    # A token that only adapters need is the master's, or adding it would restart the workers.
+    model, draft = cluster.parsed_spec.model, cluster.parsed_spec.draft
+    no_token: dict[str, Object | None] = (
+        {} if model.id or (draft and draft.id) else {"HF_TOKEN": None}
+    )
     template = pod_template(
         cluster,
         version.image,
@@ -155,7 +167,7 @@ def worker(
             *settings.args,
         ],
         env=env,
-        secrets=version.secrets,
+        secrets=version.secrets | no_token,
         gpu=device.resource,
         ranks=device.ranks,
         volumes=[shared_memory(device.ranks)] * (device.ranks > 1),
@@ -201,12 +213,15 @@ def master(
         env, key = API_KEY_ENV, None
     if spec.draft:  # The master's own pod has no room for it, if the plan has none.
         env = env | {"CAKE_LOCAL_DRAFT": "false"}
+    settings = _with_telemetry(cluster, spec.master)
+    if version.decodes_images and not settings.resources:
+        settings = structs.replace(settings, resources=IMAGE_REQUESTS)
     template = pod_template(
         cluster,
         version.image,
         workload=name,
         labels=_pipeline_labels(cluster, pipeline, "master"),
-        settings=_with_telemetry(cluster, spec.master),
+        settings=settings,
         tolerations=cluster.verbatim_spec.master.tolerations,
         args=[
             "master",
@@ -223,6 +238,7 @@ def master(
             *[f"--kv-cache-dtype={kv_cache_dtype}"] * (kv_cache_dtype != "auto"),
             *["--expert-offload"] * spec.placement.expert_offload,
             *_draft_options(spec.draft, version.draft_revision),
+            *(f"--adapter={adapter_argument(adapter)}" for adapter in version.adapters),
             *spec.master.args,
         ],
         env=env,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cake_planner.layers import LayerRange
-from cake_planner.model.vision import VISION
+from cake_planner.model.vision_limits import VISION
 from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.model.backend import Backend, Segment
 from cake_runtime.model.expert_offload import ExpertOffload
@@ -119,10 +119,12 @@ class Stage:
         return sample(output, chunks)
 
     def _load(self, name: str) -> Any:
+        backend = self.backend
         if name != VISION:
-            return self.backend.load(name, self.weights)
+            return backend.load(name, self.weights)
         assert self._whole_config is not None
-        return ImageEncoder(Tower(self._whole_config, self.weights, self.backend))
+        placement = backend.device, backend.dtype, backend.compute_dtype
+        return ImageEncoder(Tower(self._whole_config, self.weights, *placement))
 
     def _keep_only(self, names: Sequence[str]) -> None:
         self._segments = {}

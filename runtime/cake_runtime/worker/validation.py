@@ -7,7 +7,7 @@ from cake_planner.batching import BLOCK_TOKENS, MAX_BATCH_SAMPLES, MAX_GPU_BATCH
 from cake_planner.model.kv_cache import KV_CACHE_DTYPES
 from cake_planner.model.memory import DTYPE_BYTES, QUANTIZATIONS
 from cake_planner.model.shape import ModelShape
-from cake_planner.model.vision import KEPT_TOKENS
+from cake_planner.model.vision_limits import KEPT_TOKENS
 from cake_runtime.batch import MAX_TOP_LOGPROBS, Chunk, LogitsParams, PromptScoring, SamplingParams
 from cake_runtime.link.messages import Assignment, BadFrame, Forward
 
@@ -135,7 +135,9 @@ def _check_images(chunk: Chunk, context: int) -> None:
         require(chunk.follows is None, "a placeholder is not in a decode step")
         require(following <= image.start < image.end <= context, "an image is out of place")
         require(image.start < chunk.end and chunk.start < image.end, "an image is out of place")
-        require(length <= _MAX_SPAN and len(image.digest) <= _MAX_DIGEST_BYTES, "an image is too long")
+        require(
+            length <= _MAX_SPAN and len(image.digest) <= _MAX_DIGEST_BYTES, "an image is too long"
+        )
         is_grid = image.columns >= 0 and length % (image.columns or 1) == 0
         require(is_grid, "an image's rows are not whole")
         is_whole = chunk.start <= image.start and image.end <= chunk.end

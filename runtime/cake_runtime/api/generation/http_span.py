@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from aiohttp import web
 from opentelemetry.context import Context
@@ -59,7 +59,7 @@ class HttpSpan:
         self._replies: Sequence[Reply] = []
         self._request_tracers: list[RequestTracer] = []
 
-    def __enter__(self) -> "HttpSpan":
+    def __enter__(self) -> Self:
         return self
 
     def set_model(self, model: str) -> None:

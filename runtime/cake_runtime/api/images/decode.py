@@ -7,7 +7,7 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 import numpy
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from cake_runtime.api.errors import ApiError
 
@@ -65,7 +65,7 @@ def decode(data: bytes) -> Image.Image:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         limits = f"{MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} for a JPEG"
         raise BadImage(f"is over the limit of {limits}; scale it down", 413) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadImage("is not a JPEG, PNG, WebP or GIF file; convert it to one") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise BadImage(f"is damaged ({str(error)[:100]}); save it again") from None

@@ -41,6 +41,8 @@ class Family:
         self._processor = self._new_processor(settings, _Frozen(tokenizer))
         self.placeholder: str = self._processor.image_token
         """What a chat template writes for an image."""
+        self.image_token = self.placeholder
+        """The token that takes a feature."""
 
     def process(self, image: Image) -> tuple[str, list[Tile]]:
         """Returns what replaces the placeholder, and the tower's inputs."""
@@ -81,6 +83,10 @@ class _Gemma3(Family):
     processor_class = "gemma3.processing_gemma3.Gemma3Processor"
     options: ClassVar[Json] = {"do_pan_and_scan": False}
     bidirectional = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.image_token = self._processor.tokenizer.image_token
 
 
 class _Gemma4(Family):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 import aiohttp
-from aiohttp.client import URL
+from yarl import URL
 
 from cake_planner.errors import CakeError
 from cake_runtime.api.images.decode import MAX_IMAGE_BYTES, BadImage, too_many_bytes

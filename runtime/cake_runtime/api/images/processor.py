@@ -48,7 +48,8 @@ class ImageProcessor:
                 f"the model's processor cannot be loaded ({str(error)[:200]}); put its own "
                 "preprocessor_config.json and processor_config.json beside its weights"
             ) from None
-        self.placeholder, self.token = self._family.placeholder, tokenizer.image_token
+        self.placeholder = self._family.placeholder
+        self.token: int = tokenizer.wrapped.get_added_vocab().get(self._family.image_token, -1)
         self.spelling = self._spelling()
         """All that the chat template writes for an image."""
 

@@ -43,8 +43,9 @@ class Tokenizer:
         self.infill_end_tokens = frozenset(self._infill.ends.values() if self._infill else ())
         self.model_config = checkpoint.config
         self.folder = partial(tokenizer_folder, model, checkpoint)
-        self.image_token = _image_token(checkpoint.config)
-        more = [text for text, token in vocabulary.items() if token == self.image_token]
+        # A tokenizer need not mark the image token as special, yet no client's text may yield it.
+        image = checkpoint.config.get("image_token_id", checkpoint.config.get("image_token_index"))
+        more = [text for text, token in vocabulary.items() if token == image]
         self._control = ControlTokens(
             self._tokenizer, [*more, *(self._infill.ends if self._infill else ())]
         )
@@ -214,11 +215,6 @@ class Tokenizer:
                 name if name == "reasoning_effort" else "chat_template_kwargs",
                 "unsupported_parameter",
             )
-
-
-def _image_token(config: Mapping[str, Any]) -> int | None:
-    token = config.get("image_token_id", config.get("image_token_index"))
-    return token if isinstance(token, int) else None
 
 
 def _decoder(tokenizer: Any, markup: str) -> tokenizers.Tokenizer:

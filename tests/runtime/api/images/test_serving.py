@@ -176,7 +176,7 @@ async def test_requests_past_a_limit_are_refused_and_hold_nothing(rig, qwen, mon
 
 async def test_a_server_without_its_tower_says_why(rig, qwen):
     await serve(rig, qwen[1], images=False)
-    with pytest.raises(openai.BadRequestError, match="not served, because .* --no-images"):
+    with pytest.raises(openai.BadRequestError, match=r"not served, because .* --no-images"):
         await text_of(rig.client, [question(PICTURE)])
     assert await text_of(rig.client, [question("Hi")]) == reference_text(*qwen, ("Hi",), 8)
 

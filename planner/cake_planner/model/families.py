@@ -7,7 +7,6 @@ from typing import Any
 from cake_planner.errors import CakeError
 from cake_planner.model.aliases import resolve_alias
 from cake_planner.model.formats import format_of
-from cake_planner.model.pooling import POOLING
 from cake_planner.model.refusals import OTHER_FAMILY, not_served
 
 FAMILIES = (
@@ -47,6 +46,11 @@ FAMILIES = (
 )
 ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert")
 """Families that only embed or rerank. Those in `FAMILIES` may do so too."""
+POOLING = "cake_pooling"
+"""The key under which a checkpoint's config holds its `PoolingSettings`, once they are read.
+
+They thereby reach the weight cache, a worker without files, and the digest of the config.
+"""
 OVERFLOW_FLOAT16 = ("gemma2", "gemma3_text", "glm4", "gpt_oss")
 """Families whose activations can overflow float16, so `auto` never picks that dtype for them."""
 GEMMA4 = ("gemma4_text", "gemma4_unified_text")

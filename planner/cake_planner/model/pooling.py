@@ -6,12 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from cake_planner.errors import CakeError
-
-POOLING = "cake_pooling"
-"""The key under which a checkpoint's config holds these settings once its files have been read.
-
-They thereby reach the weight cache, a worker without files, and the digest of the config.
-"""
+from cake_planner.model.families import POOLING as POOLING
 
 PoolingTask = Literal["embed", "rerank"]
 PoolingMode = Literal["cls", "mean", "max", "lasttoken"]

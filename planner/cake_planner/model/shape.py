@@ -242,7 +242,7 @@ def model_shape(checkpoint: Checkpoint) -> ModelShape:
     head = None if settings else EMBEDDING if config.tie_word_embeddings else HEAD
     for name in filter(None, (EMBEDDING, head)):
         _check(weights, name, vocabulary)
-    pooling = settings and _pooling_shape(settings, config, weights)
+    pooling = _pooling_shape(settings, config, weights) if settings else None
     if not pooling or pooling.final_norm:
         _check(weights, FINAL_NORM, (config.hidden_size,))
     specs, by_layer = kv_cache_specs(text), _by_layer(config, weights)
@@ -288,7 +288,8 @@ def model_shape(checkpoint: Checkpoint) -> ModelShape:
 def _max_context(config: ModelConfig, settings: PoolingSettings | None) -> int:
     """An encoder takes each input in one batch."""
     batch = MAX_GPU_BATCH_TOKENS if config.model_type in ENCODERS else None
-    return min(filter(None, (config.max_context, settings and settings.max_tokens, batch)))
+    own = settings.max_tokens if settings else None
+    return min(filter(None, (config.max_context, own, batch)))
 
 
 def _pooling_shape(

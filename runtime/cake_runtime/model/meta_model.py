@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from cake_planner.errors import CakeError
 from cake_planner.layers import LayerRange
+from cake_planner.model.families import POOLING
 from cake_planner.model.formats import format_of
 from cake_planner.model.kv_cache import KVCacheSpec, layer_caches
-from cake_planner.model.pooling import POOLING, pooling_settings
 from cake_runtime.model import llama4
 from cake_runtime.model.experts import expert_tensors, is_experts
 from cake_runtime.model.recurrent import is_recurrent
@@ -53,9 +53,8 @@ class MetaModel:
         # A checkpoint may not choose kernels, because some names would fetch code from the Hub.
         settings = {k: _decoded(v) for k, v in config.items() if not k.endswith("_implementation")}
         settings.pop("output_router_logits", None)  # If left on, it computes a training loss.
-        settings.pop(POOLING, None)
-        self.pooling = pooling_settings(config)
-        """If set, a `PoolingHead` takes the place of the final norm and the LM head."""
+        self.pools = settings.pop(POOLING, None) is not None
+        """Whether a `PoolingHead` takes the place of the final norm and the LM head."""
         try:
             self.config: Any = AutoConfig.for_model(**settings)
             self.skeleton = self.build()
@@ -162,7 +161,7 @@ class MetaModel:
 
     def has_head(self, layers: LayerRange) -> bool:
         """Whether the final norm and the LM head follow these layers."""
-        return layers.last == self.layer_count - 1 and not self.pooling
+        return layers.last == self.layer_count - 1 and not self.pools
 
     def score_modules(self) -> dict[str, nn.Module]:
         """The modules of a reranker's head in their order, by their paths in the checkpoint."""

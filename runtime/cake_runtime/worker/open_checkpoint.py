@@ -8,7 +8,7 @@ from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.families import text_config
 from cake_planner.model.gguf.architectures import architecture_of
 from cake_planner.model.parameters import parameters_of
-from cake_planner.model.pooling import POOLING
+from cake_planner.model.pooling import POOLING, dense_name, pooling_settings
 from cake_planner.model.shape import model_shape
 from cake_planner.model.vision import rope_sections
 from cake_runtime.link.messages import Assignment
@@ -17,6 +17,7 @@ from cake_runtime.model.formats import open_weights
 from cake_runtime.model.formats.gguf_weights import GgufWeights
 from cake_runtime.model.meta_model import MetaModel
 from cake_runtime.model.pooling.encoder_model import EncoderModel
+from cake_runtime.model.pooling.head import HeadSpec
 from cake_runtime.model.pooling.stage import EncoderStage, PoolingStage
 from cake_runtime.model.stage import Stage
 from cake_runtime.weights.source import CheckpointWeights
@@ -52,8 +53,8 @@ class OpenCheckpoint:
             workload.quantization,
             assign.eager,
         )
-        if pooling := self._pooling:
-            return (EncoderStage if pooling.encoder else PoolingStage)(
-                backend, self.tensors, pooling
-            )
+        if (pooling := self._pooling) and (settings := pooling_settings(self.config)):
+            dense = {dense_name(index): own.tanh for index, own in enumerate(settings.dense)}
+            head = HeadSpec(pooling.mode, pooling.task == "rerank", pooling.head_parts, dense)
+            return (EncoderStage if pooling.encoder else PoolingStage)(backend, self.tensors, head)
         return Stage(backend, self.tensors, self._whole_config)

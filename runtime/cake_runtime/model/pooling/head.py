@@ -1,27 +1,35 @@
 """Turns the last layer's hidden state into a vector or a score for each chunk."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cake_planner.model.families import canonical_name
-from cake_planner.model.pooling import dense_name
-from cake_planner.model.shape import PoolingShape
 from cake_runtime.batch import Chunk
 from cake_runtime.model.backend import Backend
-from cake_runtime.model.meta_model import NORM, MetaModel, check_tensors
+from cake_runtime.model.meta_model import NORM, check_tensors
 from cake_runtime.model.weights import Weights
+
+
+class HeadSpec(NamedTuple):
+    mode: str
+    reranks: bool
+    parts: Sequence[str]
+    """The parts of the checkpoint that it reads."""
+    dense: Mapping[str, bool]
+    """The parts that are `Dense` layers, and whether tanh follows each."""
 
 
 class PoolingHead:
     """It computes in float32, which costs little after the layers."""
 
-    def __init__(self, shape: PoolingShape, backend: Backend, weights: Weights) -> None:
-        model, self._mode = backend.meta_model, shape.mode
+    def __init__(self, spec: HeadSpec, backend: Backend, weights: Weights) -> None:
+        model, self._mode = backend.meta_model, spec.mode
 
         def load(path: str, stock: nn.Module) -> nn.Module:
             module = copy.deepcopy(stock, {id(model.config): model.config})
@@ -32,9 +40,9 @@ class PoolingHead:
             module.load_state_dict(tensors, assign=True)
             return module.to(backend.device, torch.float32)
 
-        self._norm = load(NORM, model.module(NORM)) if shape.final_norm else nn.Identity()
-        self._reranks = shape.task == "rerank"
-        stock = model.score_modules() if self._reranks else _dense_modules(model, weights)
+        self._norm = load(NORM, model.module(NORM)) if NORM in spec.parts else nn.Identity()
+        self._reranks = spec.reranks
+        stock = model.score_modules() if self._reranks else _dense_modules(spec, weights)
         self._layers = nn.Sequential(*(load(*item) for item in stock.items()))
 
     def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[bytes]:
@@ -61,11 +69,10 @@ class PoolingHead:
         return [v.tobytes() if count else b"" for v, count in zip(vectors, counts, strict=True)]
 
 
-def _dense_modules(model: MetaModel, weights: Weights) -> dict[str, nn.Module]:
+def _dense_modules(spec: HeadSpec, weights: Weights) -> dict[str, nn.Module]:
     modules: dict[str, nn.Module] = {}
-    for index, dense in enumerate(model.pooling.dense if model.pooling else ()):
-        name = dense_name(index)
+    for name, tanh in spec.dense.items():
         outputs, inputs = weights.shape(f"{name}.weight") or (0, 0)
         modules[name] = nn.Linear(inputs, outputs, bool(weights.shape(f"{name}.bias")))
-        modules[f"{name}.activation"] = nn.Tanh() if dense.tanh else nn.Identity()
+        modules[f"{name}.activation"] = nn.Tanh() if tanh else nn.Identity()
     return modules

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from cake_planner.layers import LayerRange
-from cake_planner.model.shape import PoolingShape
 from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.model.backend import Backend
-from cake_runtime.model.pooling.head import PoolingHead
+from cake_runtime.model.pooling.head import HeadSpec, PoolingHead
 from cake_runtime.model.stage import Stage
 from cake_runtime.model.weights import Weights
 
@@ -18,19 +17,19 @@ from cake_runtime.model.weights import Weights
 class PoolingStage(Stage):
     """Its last layers run like those of an earlier stage, and `result` pools their output."""
 
-    def __init__(self, backend: Backend, weights: Weights, shape: PoolingShape) -> None:
+    def __init__(self, backend: Backend, weights: Weights, spec: HeadSpec) -> None:
         super().__init__(backend, weights)
-        self._shape = shape
+        self._spec = spec
         self._head: PoolingHead | None = None
 
     def missing_parts(self, ranges: Sequence[LayerRange]) -> list[str]:
-        head = self._shape.head_parts if self._lacks_head(ranges) else []
+        head = self._spec.parts if self._lacks_head(ranges) else []
         return [*super().missing_parts(ranges), *head]
 
     @torch.inference_mode()
     def hold(self, ranges: Sequence[LayerRange], *args: Any, **kwargs: Any) -> None:
         if self._lacks_head(ranges):
-            self._head = PoolingHead(self._shape, self.backend, self.weights)
+            self._head = PoolingHead(self._spec, self.backend, self.weights)
         elif not any(map(self.has_head, ranges)):
             self._head = None
         super().hold(ranges, *args, **kwargs)

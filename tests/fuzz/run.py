@@ -26,6 +26,7 @@ import openai
 import psutil
 from huggingface_hub import snapshot_download
 
+from cake_runtime.api.protocols import POOLING
 from cake_runtime.api.relay import messages
 from cake_runtime.serving import address_of, listen
 from tests.fuzz import inputs
@@ -33,7 +34,6 @@ from tests.runtime.api.costly import formatted
 from tests.runtime.conftest import SMOLLM
 from tests.runtime.tiny import tiny_model
 from tests.runtime.tiny_pooling import save_embedder, save_reranker
-from cake_runtime.api.protocols import POOLING
 
 CLIENTS = 4
 MAX_MEMORY_BYTES = 3 << 30
@@ -219,7 +219,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        done = asyncio.run(fuzz(Path(name), given.seed, lambda _, spent: spent < given.seconds, pooling=True))
+        done = asyncio.run(
+            fuzz(Path(name), given.seed, lambda _, spent: spent < given.seconds, pooling=True)
+        )
     for target, outcomes in done.outcomes.items():
         print(f"{outcomes.total():,} requests to the {target}: {dict(outcomes)}.")
     print(f"All {done.bystander_replies:,} replies to the bystander were equal.")

@@ -28,8 +28,12 @@ async def test_adapters_are_listed_and_chosen_by_name(fleet):
     gateway = await fleet.gateway(one, two)
     listed = {m.id: getattr(m, "parent", None) async for m in gateway.client.models.list()}
     assert listed == {
-        **{"one": None, "two": None, "own": "one"},
-        **{"one:both": "one", "one:two": "one", "two:both": "two"},
+        "one": None,
+        "two": None,
+        "own": "one",
+        "one:both": "one",
+        "one:two": "one",
+        "two:both": "two",
     }
     tags = (await (await gateway.http.get("/api/tags")).json())["models"]
     assert [tag["name"] for tag in tags] == [*listed]

@@ -8,11 +8,13 @@ import anthropic
 import ollama
 import openai
 import pytest
+from msgspec.structs import replace
 
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.api import bodies
 from cake_runtime.api.byte_cache import ByteCache
 from cake_runtime.api.generation.request import ChatMessage, ChatRequest
+from cake_runtime.api.openai.request import translate_chat
 from cake_runtime.gateway import affinity, balancer, registry
 from tests.runtime.api.bodies_by_route import BODIES
 from tests.runtime.fakes import expected_text
@@ -296,3 +298,19 @@ async def test_only_ollamas_show_takes_a_name_for_the_model(fleet):
     gateway = await fleet.gateway(table=table_of(tested=[await fleet.master()], other=[]))
     assert (await gateway.post("/api/show", {"name": "tested"}))[0] == 200
     assert (await gateway.chat(None, name="tested"))[0] == 404
+
+
+async def test_images_go_to_a_master_that_takes_them_and_tell_openings_apart(fleet, monkeypatch):
+    def chat(data):
+        image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+        return {"messages": [{"role": "user", "content": [image]}]}
+
+    blind, seeing = await fleet.master(), await fleet.master()
+    status = seeing.rig.pipeline.status
+    monkeypatch.setattr(seeing.rig.pipeline, "status", lambda: replace(status(), images=True))
+    backends = BackendEntry(blind.url), BackendEntry(seeing.url, standby=True)
+    gateway = await fleet.gateway(table=RoutingTable((ModelEntry("tested", (), backends),)))
+    await gateway.chat("tested", **chat("A" * (bodies.MAX_BODY_BYTES + 4)))
+    assert seeing.requests and not blind.requests
+    first, second = (balancer.prefixes("m", translate_chat(chat(d)).params) for d in ("AA", "BB"))
+    assert first[0] != second[0]

@@ -95,3 +95,10 @@ async def test_a_stored_conversation_counts_as_part_of_the_body(fleet, monkeypat
     await waiting
     await until(lambda: not gateway.gateway.busy())
     await create(gateway, "more", previous_response_id=first.id)
+
+
+async def test_an_entry_too_large_to_push_is_fetched(fleet):
+    first, second = (each.gateway.cache for each in await fleet.peered_gateways())
+    first.share({"pictures": (data := bytes(9 << 20))})
+    await second.fetch(["pictures"])
+    assert second.read("pictures") == data

@@ -16,7 +16,9 @@ from cake_runtime.master.scheduler import Scheduler
 MEAN = PoolingShape("embed", 1, mode="mean")
 LIMITS = BatchLimits(tokens=512)
 both = pytest.mark.parametrize(
-    "make", [EncoderScheduler, lambda: DecoderScheduler(Scheduler(False, False))], ids=["enc", "dec"]
+    "make",
+    [EncoderScheduler, lambda: DecoderScheduler(Scheduler(False, False))],
+    ids=["enc", "dec"],
 )
 
 

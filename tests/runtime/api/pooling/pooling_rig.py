@@ -44,9 +44,10 @@ def hold(runner, after=0):
 
 
 class PoolingRig(Rig):
-    async def serve_pooled(self, model, split, telemetry=None, name="tested", **options):
+    async def serve_pooled(self, model, split, telemetry=(None, None), name="tested", **options):
+        """`telemetry` is that of the master, and that of the workers."""
         for worker in split:
-            await self.start_worker(worker, GatedRunner(model), telemetry=telemetry)
+            await self.start_worker(worker, GatedRunner(model), telemetry=telemetry[1])
         self.write_split(split)
         checkpoint, settings = read_model(str(model), None), MasterOptions(**options)
         config = settings.serving_config(checkpoint, "float32", None, 1)
@@ -57,7 +58,7 @@ class PoolingRig(Rig):
             config,
             settings,
             lambda engine: Pipeline(name, config, topology, engine, credentials(KEY)),
-            telemetry or Telemetry("cake-master", TelemetrySettings.of({})),
+            telemetry[0] or Telemetry("cake-master", TelemetrySettings.of({})),
             None,
         ).pooling()
         listener, enter = listen("127.0.0.1:0", "test"), self._master.enter_async_context
@@ -70,10 +71,6 @@ class PoolingRig(Rig):
         )
         await until(lambda: self.pipeline.status().state in ("ready", "failed"))
         assert self.pipeline.ready, self.pipeline.status().message
-
-    def cut_links(self):
-        for member in self.pipeline.route._members.values():
-            member.link.abort()
 
     async def post(self, path, **body):
         response = await self.http.post(path, json=body)

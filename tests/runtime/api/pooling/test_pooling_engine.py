@@ -1,11 +1,11 @@
 """Faults, limits and telemetry of a pooling master, with real workers on real sockets."""
 
 import asyncio
-import threading
 
 import pytest
 
-from cake_runtime.master import pooling_engine
+from cake_runtime.master import crash_tracker, pooling_engine
+from cake_runtime.telemetry.worker import WorkerTelemetry
 from cake_telemetry.sdk import Telemetry
 from cake_telemetry.settings import TelemetrySettings
 from tests.runtime.api.pooling.pooling_rig import GatedRunner, assert_close, hold
@@ -46,15 +46,15 @@ async def test_a_request_survives_the_loss_of_a_worker(rig, tmp_path, family):
     assert 0 < again < len(MANY), "inputs that were done are not computed again"
 
 
-async def test_the_request_that_breaks_every_route_fails_alone(rig, encoder):
+async def test_the_request_that_breaks_every_route_fails_alone(rig, encoder, monkeypatch):
+    monkeypatch.setattr(crash_tracker, "LINK_BREAK_WEIGHT", 1)
     await rig.serve_pooled(encoder, WHOLE)
-    loop, broken = asyncio.get_running_loop(), threading.Event()
+    loop = asyncio.get_running_loop()
 
     def break_route(batch):
         if any(chunk.tokens == [9, 9] for chunk in batch.chunks):
-            broken.clear()
-            loop.call_soon_threadsafe(lambda: (rig.cut_links(), broken.set()))
-            broken.wait()
+            link = rig.pipeline.route._members["a"].link
+            asyncio.run_coroutine_threadsafe(link.socket.close(), loop).result()
 
     rig.runners["a"].hook = break_route
     bad, good = await asyncio.gather(
@@ -111,15 +111,16 @@ async def test_requests_are_traced_and_counted(rig, encoder, monkeypatch):
         for name, value in otlp.environment.items():
             monkeypatch.setenv(name, value)
         sdk = Telemetry("cake-master", TelemetrySettings.of(otlp.environment))
-        await rig.serve_pooled(encoder, SPLIT, sdk)
+        workers = WorkerTelemetry(otlp.environment)
+        await rig.serve_pooled(encoder, SPLIT, (sdk, workers))
         await rig.embed(["w1", "w2 w3"])
         await rig.post("/v1/embeddings", input=[])
         total = await scrape(rig.url)
-        await asyncio.to_thread(sdk.close)
+        await asyncio.gather(*(asyncio.to_thread(each.close) for each in (sdk, workers)))
     assert total("cake_tokens_total", gen_ai_token_type="input") == 7
     count = "gen_ai_server_request_duration_seconds_count"
     assert total(count, gen_ai_operation_name="embeddings") == 2
     assert total(count, error_type="400") == 1
     root = next(span for _, span in otlp.traces if span.name == "embeddings tested")
     below = {span.name for _, span in otlp.traces if span.parent_span_id == root.span_id}
-    assert {"hop master -> a", "hop b -> master"} <= below
+    assert {"stage a", "stage b", "hop b -> (master)"} <= below

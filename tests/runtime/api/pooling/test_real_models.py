@@ -33,7 +33,9 @@ async def test_embeddings(rig):
     for one in TEXTS[0], tokens[0]:
         assert_close(await rig.embed(one), expected[:1])
     short = reference.encode(TEXTS, truncate_dim=64, normalize_embeddings=True)
-    assert_close([i.embedding for i in (await create(model="", input=TEXTS, dimensions=64)).data], short)
+    assert_close(
+        [i.embedding for i in (await create(model="", input=TEXTS, dimensions=64)).data], short
+    )
 
     with pytest.raises(openai.BadRequestError, match=r"256 tokens, and input\[1\].*truncate"):
         await rig.embed(["a", LONG])

@@ -164,7 +164,11 @@ async def test_damaged_bodies_get_an_answer_or_a_refusal(rig, tmp_path, save):
 async def test_a_request_for_another_task_is_told_what_the_model_does(rig, tmp_path):
     save_embedder(tmp_path / "m", "bert")
     await rig.serve_pooled(tmp_path / "m", WHOLE)
-    for path, body in [*BODIES.items(), ("/v1/rerank", {}), ("/tokenize", {"messages": BODIES["/api/chat"]["messages"][:1]})]:
+    for path, body in [
+        *BODIES.items(),
+        ("/v1/rerank", {}),
+        ("/tokenize", {"messages": BODIES["/api/chat"]["messages"][:1]}),
+    ]:
         status, response = await rig.post(path, **body)
         assert status == 400 and "tested makes embeddings, and" in str(response["error"]), path
         assert "use it with /v1/embeddings" in str(response["error"])

@@ -2,17 +2,20 @@
 
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import HFCacheInfo, constants, scan_cache_dir
 
 from cake_planner.errors import CakeError
+from cake_planner.layers import LayerRange
 from cake_planner.model import weight_cache
 from cake_planner.model.checkpoint import Checkpoint, TensorInfo, read_folder
 from cake_planner.model.families import text_config
 from cake_planner.model.gguf.variants import find_variants, match_variant
-from cake_planner.model.shape import HEAD
+from cake_planner.model.pooling import POOLING
+from cake_planner.model.shape import HEAD, model_shape
 from cake_planner.schema.spec import split_variant
 from cake_runtime.weights.identity import all_parts, tied_head
 from cake_runtime.weights.origins import ByteRange
@@ -126,6 +129,11 @@ def cached_as_named(model: str) -> list[CachedModel]:
 def served_tensors(checkpoint: Checkpoint) -> list[TensorInfo]:
     """The byte ranges that the workers of a whole pipeline fetch."""
     tensors = {name: t for part in all_parts(checkpoint).values() for name, t in part.items()}
+    if POOLING in checkpoint.config:  # Its file may also have a head that it does not use.
+        with suppress(CakeError):
+            shape = model_shape(checkpoint)
+            used = tuple(f"{part}." for part in shape.parts([LayerRange(0, shape.layer_count - 1)]))
+            return [tensor for name, tensor in tensors.items() if name.startswith(used)]
     if text_config(checkpoint.config)["tie_word_embeddings"]:
         compared = tied_head(tensors)
         tensors.pop(HEAD, None)

@@ -27,6 +27,7 @@ from cake_planner.model.hub import (
     retrying,
     small_files,
 )
+from cake_planner.model.pooling_files import settings_files
 from cake_planner.model.shape import model_shape
 from cake_planner.schema.spec import split_variant
 from cake_runtime.cli import options
@@ -104,7 +105,8 @@ def _download_files(model: str, revision: str | None, checkpoint: Checkpoint) ->
     commit, names = checkpoint.revision, checkpoint.weight_files
     if not checkpoint.shards:
         small = {CONFIG, INDEX, QUANT_CONFIG, *TOKENIZER_FILES}
-        names = sorted(small.intersection(list_files(model, commit)[1].names)) + names
+        listed = list_files(model, commit)[1].names
+        names = sorted({*small.intersection(listed), *settings_files(listed)}) + names
     files = [retrying(partial(_download, model, commit, name)) for name in names]
     # huggingface_hub caches a branch's commit only when a file is requested by the branch's name.
     retrying(partial(_download, model, revision, names[0]))

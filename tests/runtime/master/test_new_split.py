@@ -163,6 +163,7 @@ async def test_every_gpu_of_a_worker_that_an_edit_leaves_out_is_released(rig):
     before = len(second.assignments)
     rig.write_split({"a": "0-11"})
     await until(lambda: is_released(rig.runners["b"]) and len(second.assignments) > before, 20)
+    await until(lambda: rig.pipeline.ready)  # The new route starts beside the release.
     await assert_serves(rig, {"a": "0-11"})
 
 

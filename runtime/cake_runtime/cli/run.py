@@ -53,7 +53,7 @@ def run(
     async def ask(pipeline: Pipeline, url: str) -> None:
         while not pipeline.ready:
             await asyncio.sleep(_POLL_SECONDS)
-        chosen = {"model": adapter.name for adapter in pipeline.serving_config.adapters}
+        chosen = {"model": next(iter(pipeline.status().adapters), None)}
         await asyncio.to_thread(Conversation(ChatClient(url, key), None, chosen).ask, question)
 
     MasterProcess(model, host, replace(settings, api_key=key), sampling).serve("127.0.0.1:0", ask)

@@ -58,7 +58,8 @@ def test_every_input_gets_its_vector_through_cancellations_and_new_routes(make, 
         elif turn >= 40:
             break
     assert not scheduler.jobs and scheduler.pool.free == scheduler.pool.size
-    assert (done := [job for job in jobs if job.finish == "stop"])
+    done = [job for job in jobs if job.finish == "stop"]
+    assert done
     for job in done:
         np.testing.assert_allclose(job.vectors[:, 0], [np.mean(i.tokens) for i in job.inputs], 1e-5)
 

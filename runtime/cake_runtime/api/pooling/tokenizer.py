@@ -61,7 +61,7 @@ class PoolingTokenizer(Tokenizer):
         self._frame = _template(self._backend, settings.task == "rerank", has_types)
 
     def inputs(self, request: PoolingRequest, context: int) -> list[PoolingInput]:
-        inputs, total = [], 0
+        inputs, total = list[PoolingInput](), 0
         for each in self._inputs(request, self._limit(request, context)):
             if not each.tokens:
                 raise ApiError(f"{request.param}[{len(inputs)}] has no tokens", request.param)
@@ -92,7 +92,7 @@ class PoolingTokenizer(Tokenizer):
         room = max(limit - frame.size, 0)
         for index, text in enumerate(self._encoded([prompt + t for t in texts], limit, request)):
             first, second = (text, []) if request.query is None else (query, text)
-            second = second[: request.input_tokens]
+            second = _cut(second, request.input_tokens or len(second), options.keeps_end)
             if len(first) + len(second) > room:
                 if not options.truncates:
                     raise _too_long(request, index, len(first) + len(second) + frame.size, limit)

@@ -11,12 +11,7 @@ from transformers import PreTrainedTokenizerFast as FastTokenizer
 
 from cake_planner.batching import blocks_for
 from cake_planner.layers import LayerRange
-from cake_planner.model.checkpoint import read_folder
-from cake_planner.model.memory import Workload
-from cake_planner.model.shape import model_shape
 from cake_runtime.batch import Chunk
-from cake_runtime.weights.source import CheckpointWeights
-from cake_runtime.worker.open_checkpoint import OpenCheckpoint
 
 WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *(f"w{number}" for number in range(97))]
 """The vocabulary. A text is any of these, with spaces between them."""
@@ -44,7 +39,7 @@ CONFIGS = {
     "qwen3": {"num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": True},
 }
 SPLIT = LayerRange(0, 0), LayerRange(1, 2), LayerRange(3, 3)
-_BLOCKS = 128
+BLOCKS = 128
 
 
 def save_embedder(folder, family, mode="mean", normalize=True, prompts=None, **overrides):
@@ -109,6 +104,13 @@ def open_stages(
     folder, split=SPLIT, device="cpu", dtype="float32", quantization="none", eager=False
 ):
     """Each stage can read only the parts that the planner gives it."""
+    # tests/gpu uses the rest of this file on a host that lacks what these import.
+    from cake_planner.model.checkpoint import read_folder
+    from cake_planner.model.memory import Workload
+    from cake_planner.model.shape import model_shape
+    from cake_runtime.weights.source import CheckpointWeights
+    from cake_runtime.worker.open_checkpoint import OpenCheckpoint
+
     checkpoint, stages = read_folder(folder), {}
     assign = SimpleNamespace(workload=Workload(512, 1, dtype, quantization), eager=eager)
     for layers in split:
@@ -116,7 +118,7 @@ def open_stages(
         stage = OpenCheckpoint(checkpoint, weights).open_stage(assign, torch.device(device))
         assert {*stage.missing_parts([layers])} == {*model_shape(checkpoint).parts([layers])}
         weights.fetch(stage.missing_parts([layers]))
-        stage.hold([layers], _BLOCKS)
+        stage.hold([layers], BLOCKS)
         stages[layers] = stage
     return stages
 
@@ -140,7 +142,7 @@ def encode(stages, inputs):
 
 def prefill(stages, prompts, chunk_tokens):
     """Runs a decoder on all prompts together, and returns the vectors of each one's chunks."""
-    free = iter(range(_BLOCKS))
+    free = iter(range(BLOCKS))
     tables = [[next(free) for _ in range(blocks_for(len(prompt)))] for prompt in prompts]
     vectors = [[] for _ in prompts]
     for start in range(0, max(map(len, prompts)), chunk_tokens):

@@ -190,3 +190,15 @@ def test_a_folder_never_goes_to_the_hub(hub, monkeypatch):
     assert "No such file" in str(refusal("./absent"))
     assert "GGUF" in str(refusal("model.gguf"))
     assert not hub.reads
+
+
+def test_a_vision_models_folder_from_an_earlier_release_gets_its_processor(hub):
+    config = json.loads((hub.folder / "config.json").read_text()) | {"vision_config": {}}
+    (hub.folder / "config.json").write_text(json.dumps(config))
+    for name in "tokenizer.json", "preprocessor_config.json":
+        (hub.folder / name).write_text("{}")
+    folder, listing = small_files(REPO, COMMIT, ["tokenizer.json"]), hub.listing
+    hub.listing = 503, {}
+    assert small_files(REPO, COMMIT, TOKENIZER_FILES) == folder
+    hub.listing = listing
+    assert (small_files(REPO, COMMIT, TOKENIZER_FILES) / "preprocessor_config.json").exists()

@@ -24,12 +24,13 @@ from tests.runtime.tiny_pooling import (
     save_reranker,
 )
 
+LOCAL = {"device": "cpu", "local_files_only": True}
 TEXTS = [*random_texts(5, 5, 40, 0, 318), "w1 [PAD] w2"]
 PAIRS = list(zip(random_texts(3, 9, 1), random_texts(30, 2, 200), strict=True))
 
 
 def assert_embeds_alike(folder, texts=TEXTS, tolerance=2e-5, **options):
-    reference = SentenceTransformer(str(folder), device="cpu")
+    reference = SentenceTransformer(str(folder), **LOCAL)
     inputs = reference.tokenizer(texts)
     found = encode(open_stages(folder, **options), inputs)
     settings = pooling_settings(read_folder(folder).config)
@@ -42,7 +43,7 @@ def assert_embeds_alike(folder, texts=TEXTS, tolerance=2e-5, **options):
 
 
 def assert_reranks_alike(folder, pairs=PAIRS, **options):
-    reference = CrossEncoder(str(folder), device="cpu")
+    reference = CrossEncoder(str(folder), **LOCAL)
     inputs = reference.tokenizer(*map(list, zip(*pairs, strict=True)))
     found = encode(open_stages(folder, **options), inputs)[:, 0]
     if pooling_settings(read_folder(folder).config).activation == "sigmoid":
@@ -78,12 +79,12 @@ def test_an_encoder_reranks_like_sentence_transformers(tmp_path, family, overrid
 def test_the_files_that_sentence_transformers_saves_today_are_read(tmp_path):
     old, embedder, reranker = (tmp_path / name for name in ("old", "embedder", "reranker"))
     save_embedder(old, "bert", "cls")
-    model = SentenceTransformer(str(old), device="cpu")
+    model = SentenceTransformer(str(old), **LOCAL)
     model.max_seq_length = 77
     model.save(str(embedder), create_model_card=False)
     assert_embeds_alike(embedder, TEXTS[:3])
     save_reranker(reranker, "bert")
-    model = CrossEncoder(str(reranker), device="cpu", activation_fn=torch.nn.Identity())
+    model = CrossEncoder(str(reranker), **LOCAL, activation_fn=torch.nn.Identity())
     model.save(str(reranker), create_model_card=False)
     assert_reranks_alike(reranker)
 
@@ -91,7 +92,7 @@ def test_the_files_that_sentence_transformers_saves_today_are_read(tmp_path):
 @pytest.mark.parametrize("mode", ["cls", "mean"])
 def test_dense_modules_follow_the_pooling(tmp_path, mode):
     save_embedder(tmp_path / "old", "bert", mode)
-    transformer, pooling, normalize = SentenceTransformer(str(tmp_path / "old"), device="cpu")
+    transformer, pooling, normalize = SentenceTransformer(str(tmp_path / "old"), **LOCAL)
     dense = Dense(64, 48), Dense(48, 24, bias=False, activation_function=None)
     model = SentenceTransformer(modules=[transformer, pooling, *dense, normalize], device="cpu")
     model.save(str(tmp_path / "new"), create_model_card=False)
@@ -145,7 +146,7 @@ def test_a_narrow_encoder_stays_close(tmp_path, dtype, quantization):
 def test_a_decoder_in_three_stages_embeds_in_chunks(tmp_path, family, mode, options, tolerance):
     save_embedder(tmp_path, family, mode, normalize=False)
     assert "embed_tokens.weight" in read_folder(tmp_path).tensors
-    reference = SentenceTransformer(str(tmp_path), device="cpu")
+    reference = SentenceTransformer(str(tmp_path), **LOCAL)
     prompts = reference.tokenizer(TEXTS)["input_ids"]
     chunks = prefill(open_stages(tmp_path, **options), prompts, 23)
     for prompt, vectors, wanted in zip(prompts, chunks, reference.encode(TEXTS), strict=True):

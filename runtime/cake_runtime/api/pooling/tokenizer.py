@@ -141,7 +141,7 @@ class PoolingTokenizer(Tokenizer):
     def _prompt(self, request: PoolingRequest) -> str:
         prompts, name = self.settings.prompts, request.options.prompt_name
         if name is None and request.role:
-            # sentence-transformers always has these two prompts, which may be empty.
+            # As in sentence-transformers, a missing prompt is empty, and not the default one.
             return next((prompts[n] for n in _ROLE_PROMPTS[request.role] if n in prompts), "")
         if name is None:
             return prompts.get(self.settings.default_prompt_name or "", "")

@@ -86,7 +86,8 @@ class Scheduler:
 
     @property
     def takes_images(self) -> bool:
-        return self._limits.images
+        """While there is no route, a request with images waits for the next one."""
+        return self._limits.images or not self._depth
 
     def reset(self, blocks: int = 0, depth: int = 0, limits: BatchLimits | None = None) -> None:
         """Starts over with an empty KV cache, on a route that runs `depth` batches at once.

@@ -10,6 +10,7 @@ from cake_runtime.master.image_spans import BATCH_IMAGE_BYTES
 from cake_runtime.master.limits import BatchLimits
 from cake_runtime.master.scheduler import Request, Scheduler
 from tests.runtime.fakes import PagedHistory, Receiver, expected_reply
+from tests.runtime.master.simulation import Cluster, simulate
 
 IMAGE = 3
 DATA = [bytes(size) for size in (1, BATCH_IMAGE_BYTES // 3, BATCH_IMAGE_BYTES + 1)]
@@ -143,3 +144,35 @@ def test_an_image_that_fails_its_batch_ends_only_its_own_request():
     while not good.finish:
         step(scheduler, stages)
     assert good.tokens[30:] == expected_reply(good.tokens[:30], 4)
+
+
+def test_images_wait_for_a_route_and_fail_on_one_without_a_tower():
+    async def run():
+        cluster = Cluster()
+        cluster.engine.pause()
+        with cluster.engine.generate(request := request_of(5, (0, 9), 5)):
+            assert not request.finish
+            cluster.fail_over()
+            assert "no vision tower" in request.error
+
+    simulate(run())
+
+
+def test_a_draft_model_follows_a_request_without_its_images_and_adapter(monkeypatch):
+    limits = Cluster._limits
+    monkeypatch.setattr(Cluster, "_limits", lambda *given: replace(limits(*given), images=True))
+
+    async def run():
+        cluster = Cluster(stages=2)
+        cluster.load_draft(0.001)
+        for image, adapter in (0, 0), (3, 0), (3, 1):
+            given = request_of(20, (image, 64), 20, columns=8)
+            await cluster.reply(given.tokens, 40, images=given.images, adapter=adapter)
+        return (
+            [c for frame in s.sent for c in frame.chunks] for s in (cluster.stages, cluster.draft)
+        )
+
+    served, drafted = simulate(run())
+    guessed = [chunk for chunk in served if chunk.speculative or chunk.samples > 1]
+    assert {(chunk.rope_shift, chunk.adapter) for chunk in guessed} == {(-56, 0), (-56, 1)}
+    assert drafted and not any(c.images or c.rope_shift or c.adapter for c in drafted)

@@ -3,6 +3,7 @@ import json
 import socket
 import time
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import openai
@@ -217,3 +218,16 @@ async def test_a_bad_collector_blocks_neither_serving_nor_shutdown(
         for _ in range(3):
             assert await rig.text("hello", 20) == expected_text("hello", 20)
             assert (await rig.http.get("/metrics")).ok
+
+
+async def test_a_request_for_an_adapter_is_traced_under_its_name(rig, exporting, otlp):
+    async with exporting(otlp.environment):
+        config = rig.pipeline.serving_config
+        adapter = SimpleNamespace(name="sql", digest="1")
+        rig.pipeline.serving_config = replace(config, adapters=(adapter,))
+        for name in "sql", "any":
+            await rig.client.completions.create(model=name, prompt="Hi", max_tokens=1)
+    roots = [span for span in spans(otlp) if span.name.startswith("text_completion")]
+    assert [span.name.split()[1] for span in roots] == ["sql", "tested"]
+    for name in "gen_ai.request.model", "gen_ai.response.model":
+        assert [attributes(span)[name] for span in roots] == ["sql", "tested"]

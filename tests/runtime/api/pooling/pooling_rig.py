@@ -1,6 +1,8 @@
 """A pooling model's master, built as `cake serve` builds it, and its workers in one event loop."""
 
 import asyncio
+import threading
+from contextlib import contextmanager
 
 import aiohttp
 import numpy as np
@@ -30,10 +32,22 @@ class GatedRunner(OwnDevice):
         return super().execute(layers, batch, hidden)
 
 
+@contextmanager
+def hold(runner, after=0):
+    """Stops the stage after so many batches. Yields an event that is set once it has stopped."""
+    held, released = threading.Event(), threading.Event()
+    runner.hook = lambda _: len(runner.batches) > after and (held.set(), released.wait())
+    try:
+        yield held
+    finally:
+        released.set()
+
+
 class PoolingRig(Rig):
-    async def serve_pooled(self, model, split, telemetry=None, name="tested", **options):
+    async def serve_pooled(self, model, split, telemetry=(None, None), name="tested", **options):
+        """`telemetry` is that of the master, and that of the workers."""
         for worker in split:
-            await self.start_worker(worker, GatedRunner(model), telemetry=telemetry)
+            await self.start_worker(worker, GatedRunner(model), telemetry=telemetry[1])
         self.write_split(split)
         checkpoint, settings = read_model(str(model), None), MasterOptions(**options)
         config = settings.serving_config(checkpoint, "float32", None, 1)
@@ -44,7 +58,7 @@ class PoolingRig(Rig):
             config,
             settings,
             lambda engine: Pipeline(name, config, topology, engine, credentials(KEY)),
-            telemetry or Telemetry("cake-master", TelemetrySettings.of({})),
+            telemetry[0] or Telemetry("cake-master", TelemetrySettings.of({})),
             None,
         ).pooling()
         listener, enter = listen("127.0.0.1:0", "test"), self._master.enter_async_context

@@ -8,6 +8,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.runtime.api.pooling.pooling_rig import assert_close
 
+pytestmark = pytest.mark.external
+
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [
@@ -31,7 +33,9 @@ async def test_embeddings(rig):
     for one in TEXTS[0], tokens[0]:
         assert_close(await rig.embed(one), expected[:1])
     short = reference.encode(TEXTS, truncate_dim=64, normalize_embeddings=True)
-    assert_close([i.embedding for i in (await create(model="", input=TEXTS, dimensions=64)).data], short)
+    assert_close(
+        [i.embedding for i in (await create(model="", input=TEXTS, dimensions=64)).data], short
+    )
 
     with pytest.raises(openai.BadRequestError, match=r"256 tokens, and input\[1\].*truncate"):
         await rig.embed(["a", LONG])

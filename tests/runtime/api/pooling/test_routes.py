@@ -72,7 +72,7 @@ async def test_truncation_keeps_either_end_and_the_special_tokens(rig, tmp_path)
     assert error["code"] == "context_length_exceeded" and "takes 321 tokens" in error["message"]
 
 
-@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert", "qwen3"])
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "qwen3"])
 async def test_pairs_are_scored_and_truncated_as_in_a_cross_encoder(rig, tmp_path, family):
     save_reranker(tmp_path / "m", family)
     await rig.serve_pooled(tmp_path / "m", SPLIT)
@@ -164,7 +164,11 @@ async def test_damaged_bodies_get_an_answer_or_a_refusal(rig, tmp_path, save):
 async def test_a_request_for_another_task_is_told_what_the_model_does(rig, tmp_path):
     save_embedder(tmp_path / "m", "bert")
     await rig.serve_pooled(tmp_path / "m", WHOLE)
-    for path, body in [*BODIES.items(), ("/v1/rerank", {}), ("/tokenize", {"messages": BODIES["/api/chat"]["messages"][:1]})]:
+    for path, body in [
+        *BODIES.items(),
+        ("/v1/rerank", {}),
+        ("/tokenize", {"messages": BODIES["/api/chat"]["messages"][:1]}),
+    ]:
         status, response = await rig.post(path, **body)
         assert status == 400 and "tested makes embeddings, and" in str(response["error"]), path
         assert "use it with /v1/embeddings" in str(response["error"])

@@ -225,8 +225,12 @@ async def test_a_request_for_an_adapter_is_traced_under_its_name(rig, exporting,
         config = rig.pipeline.serving_config
         adapter = SimpleNamespace(name="sql", digest="1")
         rig.pipeline.serving_config = replace(config, adapters=(adapter,))
+        add = rig.engine.scheduler.add  # The fake stages hold no adapter.
+        rig.engine.scheduler.add = lambda request: setattr(request, "adapter", 0) or add(request)
         for name in "sql", "any":
-            await rig.client.completions.create(model=name, prompt="Hi", max_tokens=1)
+            await rig.http.post(
+                "/v1/completions", json={"model": name, "prompt": "Hi", "max_tokens": 1}
+            )
     roots = [span for span in spans(otlp) if span.name.startswith("text_completion")]
     assert [span.name.split()[1] for span in roots] == ["sql", "tested"]
     for name in "gen_ai.request.model", "gen_ai.response.model":

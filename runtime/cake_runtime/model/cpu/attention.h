@@ -70,7 +70,8 @@ static void online_softmax(const struct attention *a, float *scores, int first, 
         back += position - first;
         vec score = ((vec *)scores)[v] * a->scale;
         if (a->soft_cap) score = soft_cap(score, a->soft_cap);
-        masked[v] = choose((back >= position - last_key) & (back < window), score, splat(-INFINITY));
+        const ivec visible = (back >= position - last_key) & (back < window);
+        masked[v] = choose(visible, score, splat(-INFINITY));
         above |= masked[v] > *top;
     }
     if (memcmp(&above, &(ivec){0}, sizeof above)) {

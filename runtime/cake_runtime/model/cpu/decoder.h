@@ -85,8 +85,8 @@ static void begin_row(const void *job, int row) {
         const float *frequencies = is_long ? rope->long_frequencies : rope->frequencies;
         const int32_t *by_axis = rope->axes ? p->batch->rope_positions : NULL;
         for (int i = 0; i < rope->pairs; i++) {
-            const int position = by_axis ? by_axis[3 * row + rope->axes[i]] : p->batch->positions[row];
-            const float angle = position * frequencies[i];
+            const int at = by_axis ? by_axis[3 * row + rope->axes[i]] : p->batch->positions[row];
+            const float angle = at * frequencies[i];
             cosines[i] = cosf(angle) * rope->gain;
             sines[i] = sinf(angle) * rope->gain;
         }

@@ -241,12 +241,13 @@ static void multiply_grouped(const struct linear *linear, struct sorted_rows sor
             p.prepared = scratch(PREPARED, rows, p.prepared_bytes);
             for_each_row(prepare_row, &p, rows);
         }
-        parallel(matmul_task, &p, first_tasks[experts] + (adapted && !pass ? lora.shrink_tasks : 0));
+        const int shrink_tasks = adapted && pass == 0 ? lora.shrink_tasks : 0;
+        parallel(matmul_task, &p, first_tasks[experts] + shrink_tasks);
     }
 }
 
 static void multiply(const struct linear *linear, const int32_t *adapters, const float *x, int rows,
                      float *y) {
-    const int32_t first_rows[] = {0, rows};
-    multiply_grouped(linear, (struct sorted_rows){x, linear->inputs, first_rows, NULL, adapters}, y);
+    const struct sorted_rows all = {x, linear->inputs, (int32_t[]){0, rows}, NULL, adapters};
+    multiply_grouped(linear, all, y);
 }

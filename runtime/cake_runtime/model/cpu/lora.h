@@ -117,7 +117,8 @@ static void shrink_task(const void *job, int task) {
         const float *x = j->x + row * j->stride;
         strip_sums sums;
         SPECIALIZED(strip_tile, l.kind, rows, 1, 1, weights, l.inputs, x, j->stride, sums);
-        for (int r = 0; r < rows; r++) ((vec *)shrunk_of(j, row + r, projection))[strip] = sums[r][0];
+        for (int r = 0; r < rows; r++)
+            ((vec *)shrunk_of(j, row + r, projection))[strip] = sums[r][0];
     }
     if (--j->unshrunk == 0) wake_sleepers();
 }

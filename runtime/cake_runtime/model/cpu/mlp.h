@@ -55,8 +55,8 @@ static void run_grouped(const struct mlp *m, struct sorted_rows sorted, float *y
     float *wide = scratch_floats(WIDE, rows, m->up->outputs);
     multiply_grouped(m->up, sorted, wide);
     for_each_row(activate_row, &(struct activation_job){m, wide}, rows);
-    const struct sorted_rows gated = {wide, m->up->outputs, sorted.first_rows, NULL, sorted.adapters};
-    multiply_grouped(m->down, gated, y);
+    sorted = (struct sorted_rows){wide, m->up->outputs, sorted.first_rows, NULL, sorted.adapters};
+    multiply_grouped(m->down, sorted, y);
 }
 
 static void run_mlp(const struct mlp *m, const int32_t *adapters, const float *x, int rows,

@@ -49,7 +49,7 @@ def pack_lora(lora: Lora, dtype: torch.dtype, lanes: int) -> PackedLora:
 
 def layout_of(lora: Lora | None) -> CLora | None:
     assert isinstance(lora, PackedLora | None)
-    return lora and lora.layout
+    return lora.layout if lora else None
 
 
 def add_lora(

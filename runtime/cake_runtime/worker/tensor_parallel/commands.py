@@ -12,7 +12,7 @@ from typing import Any
 from cake_planner.layers import LayerRange
 from cake_planner.model.memory import Workload
 from cake_runtime.model.forward_batch import PackedBatch
-from cake_runtime.model.lora import Adapter
+from cake_runtime.model.lora import Adapter, LoraWeights
 from cake_runtime.weights.fetch import Fetcher
 from cake_runtime.weights.source import CheckpointWeights
 
@@ -68,6 +68,10 @@ Command = Describe | Open | Hold | Release | Step | Cancel
 def encode(command: object) -> bytes:
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {Fetcher: lambda _: (NoneType, ())}  # Only rank 0 downloads.
+    pickler.dispatch_table = {
+        Fetcher: lambda _: (NoneType, ()),  # Only rank 0 downloads.
+        # A view would take its whole storage along.
+        LoraWeights: lambda own: (LoraWeights, (own.a.clone(), own.b.clone())),
+    }
     pickler.dump(command)
     return buffer.getvalue()

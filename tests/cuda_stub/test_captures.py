@@ -16,7 +16,9 @@ def test_the_largest_bucket_is_captured_without_tensor_cores(name):
 
     def backend(meta_model):
         paths = FastPath.of(meta_model)
-        return FastBackend(meta_model, CARDS["sm_90"], torch.float32, "none", paths, BUCKETS[-1:], ())
+        return FastBackend(
+            meta_model, CARDS["sm_90"], torch.float32, "none", paths, BUCKETS[-1:], ()
+        )
 
     [(stage, _)] = tiny.stages_of(tiny.tiny_model(name), backend, ["0-3"])
     assert stage.backend.lost_paths == {}

@@ -104,13 +104,14 @@ def test_a_step_that_cannot_be_captured_loses_only_its_graphs(device, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("config", "quantization"), [(LLAMA_3_8B, "int4"), (QWEN3_30B_A3B, "none")]
+    ("config", "quantization"),
+    [(config, kind) for config in (LLAMA_3_8B, QWEN3_30B_A3B) for kind in ("none", "int4")],
 )
 def test_dependent_launch_changes_no_bit(config, quantization, device, monkeypatch):
     def logits():
         stage, found = loaded(device, torch.float16, quantization, config), []
         for position in range(200):
-            rows = 1 + position // 150 * 4
+            rows = (1, 1, 5, 20)[position // 50]
             chunks = [Chunk([position], position, [*range(16)], 1)]
             chunks += [Chunk([i], 0, [20 + i], 1) for i in range(1, rows)]
             found.append(stage.forward(LayerRange(0, 1), chunks, None)[:, :4096].clone())

@@ -8,6 +8,7 @@ forward pass still runs, and the host waits only once, for the result.
 """
 
 import hashlib
+import math
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ _CANDIDATES = 256
 _FIXED_ONE = 2.0**40
 """A probability of 1 in the fixed-point format of the cumulative sums."""
 _ELEMENTS_AT_ONCE = 1 << 22
+_MAX_RUNS = 64
 _GPU_SORT_ROWS = 16
 """How many rows a GPU sorts at once. A sort takes about 50 bytes for each logit."""
 
@@ -111,7 +113,7 @@ def _sample_tokens(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     row_params = [(c.sampling, c.end - back) for c in chunks for back in reversed(range(c.samples))]
     if not row_params:
         return torch.empty(0, dtype=torch.int64, device=logits.device)
-    max_logits, tokens = logits.max(1)
+    max_logits, tokens = _max(logits)
     vocabulary, on_host = logits.shape[1], _is_on_host(logits)
     by_width: dict[int, list[int]] = {}
     for row, (sampling_params, _) in enumerate(row_params):
@@ -142,6 +144,16 @@ def _sample_tokens(logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         tokens.index_copy_(0, rows, drawn[:, 0])
     # Zero times infinity is NaN. `isfinite` would take twice as many kernel launches.
     return tokens.masked_fill_((max_logits * 0).isnan(), NOT_FINITE)
+
+
+def _max(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Works like `logits.max(1)`. torch would search a row on one SM, so a GPU takes two steps."""
+    if _is_on_host(logits):
+        return logits.max(1)
+    runs = torch.unflatten(logits, 1, (math.gcd(logits.shape[1], _MAX_RUNS), -1))
+    maxima, places = runs.max(2)
+    maximum, run = maxima.max(1)
+    return maximum, places.gather(1, run[:, None])[:, 0].add_(run, alpha=runs.shape[2])
 
 
 def _is_on_host(logits: Tensor) -> bool:

@@ -43,7 +43,8 @@ def in_tiles(
         if orders is not None:
             x = routing.reorder(x, orders, topk_ids)
         tile = tiles.for_rows(gpu, stack.packed.layout, rows, stack.columns)
-        return matmul.multiply(stack.packed, x, tile, groups, topk_weights)
+        is_second = topk_weights is not None
+        return matmul.multiply(stack.packed, x, tile, groups, topk_weights, routed=is_second)
 
     gated = activation.activate(grouped(mlp.up, inputs, None), mlp.activation, inputs.dtype)
     return grouped(mlp.down, gated, topk_weights).view(-1, *inputs.shape)

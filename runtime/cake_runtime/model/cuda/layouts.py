@@ -11,8 +11,8 @@
 Eight halfwords make a chunk, and code j of its halfword i is column 8j + i. Threads feed a tensor
 core in that order, so a word is dequantised without leaving its thread.
 
-GROUPED is any other `GroupedLayout`. A kernel turns each word of a chunk into two words of bytes: one
-with codes 0 and 2 of both halfwords, and one with codes 1 and 3. A row is stored to suit that:
+GROUPED is any other `GroupedLayout`. A kernel turns each word of a chunk into two words of bytes:
+one with codes 0 and 2 of both halfwords, and one with codes 1 and 3. A row is stored to suit that:
 
 - Codes of 8 bits are those words: all the first ones, and then all the second ones.
 - Codes of 5 or 6 bits have their low nibbles first. Then a byte or a halfword for each word has the

@@ -29,6 +29,9 @@ class TritonMatrix(Matrix):
             self.packed = PackedWeights(WeightLayout.FLOAT, plain.weight, None, plain.bias)
         else:
             self.packed = pack(source, self.kind, device, dtype)
+            if card.card_of(device, dtype).warpgroups:
+                # Here only a batch larger than any warm-up needs this kernel, so compile it now.
+                matmul.expand(self.packed, torch.empty(1, self.columns, device=device, dtype=dtype))
 
     @property
     def bias(self) -> Tensor | None:

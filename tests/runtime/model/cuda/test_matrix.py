@@ -86,6 +86,21 @@ def test_the_row_classes_reach_every_tile(layout, major):
     gpu = card.card_with(major, 80, torch.float16)
     batches, shape = range(1, 8193), (6144, 4096)
     warmed = {tiles.for_matrix(gpu, layout, rows, *shape) for rows in tiles.ROW_CLASSES}
-    assert {tiles.for_matrix(gpu, layout, rows, *shape) for rows in batches} == warmed
+    assert {tiles.for_matrix(gpu, layout, rows, *shape) for rows in batches} == warmed | {None}
     reached = {tiles.expert_rows(gpu, rows, 8, 256) for rows in batches}
     assert reached == set(tiles.all_expert_rows(gpu))
+
+
+@pytest.mark.parametrize("major", [7, 8, 9])
+@pytest.mark.parametrize("processors", [14, 132])
+@pytest.mark.parametrize(("kv_heads", "group"), [(1, 4), (4, 8), (32, 1), (8, 12)])
+def test_the_row_classes_reach_every_attention_kernel(kv_heads, group, processors, major):
+    gpu = card.card_with(major, processors, torch.float16)
+
+    def kernels(batches, decodes):
+        found = [tiles.for_attention(gpu, n, kv_heads, group, 128, 128, decodes) for n in batches]
+        assert all(1 <= tile.splits <= tile.max_splits for tile in found)
+        return {tile._replace(splits=None) for tile in found}
+
+    assert kernels(range(1, 8193), True) == kernels(tiles.ROW_CLASSES[:5], True)
+    assert kernels(range(17, 8193), False) == kernels(tiles.ROW_CLASSES[5:], False)

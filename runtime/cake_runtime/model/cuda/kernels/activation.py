@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cake_runtime.model.cuda.kernels import launch
+from cake_runtime.model.cuda.tiles import cdiv
 from cake_runtime.model.decoder import Activation
 
 _TILE = 1024
@@ -16,7 +17,7 @@ def activate(parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tenso
     count, rows, width = parts.shape
     width //= 1 + activation.gated
     output = parts.new_empty((rows, width), dtype=dtype)
-    _activate[rows, triton.cdiv(width, _TILE)](
+    _activate[rows, cdiv(width, _TILE)](
         *(parts, output, width, count, activation.function, activation.gated),
         *(activation.alpha, activation.limit, activation.up_offset, _TILE),
         **launch.options(output),

@@ -2,7 +2,7 @@
 """Paged attention over the KV cache in Triton.
 
 A program takes one KV head and one tile of a chunk's queries. The query heads that share that KV
-head count as more queries, so its keys are read once. A decode batch has too few tiles to fill a
+head count as more queries, so its keys are read once. A small batch has too few tiles to fill a
 GPU, so each tile's keys are also split among several programs (split-KV, or flash decoding).
 
 Arguments that change between batches are exempt from Triton's specialisation, to avoid recompiles.
@@ -29,6 +29,7 @@ SHORT_CHUNK = 16
 
 _MIN_TILE = 16
 _STORE_TILE = 1024
+_MERGED_PER_WARP = 2048
 _NO_WINDOW = 1 << 30
 _CHUNKS_AT_ONCE = tl.constexpr(128)
 _INT8_LIMIT = tl.constexpr(INT8_LIMIT)
@@ -52,7 +53,7 @@ def attend(
     for (stored, scales), new in zip(kv_cache.stored, (key, value), strict=False):
         rows, heads, dim = new.shape
         tile = max(_STORE_TILE // _padded(dim), 1)
-        _store[rows, triton.cdiv(heads, tile)](
+        _store[rows, tiles.cdiv(heads, tile)](
             new.contiguous(), stored, scales, slot_mapping, heads, dim, _padded(dim), tile
         )
     return attend_to_stored(query.contiguous(), kv_cache, step, scale, window, cap, sinks)
@@ -77,10 +78,11 @@ def attend_to_stored(
     padded_dim, padded_value_dim = _padded(dim - latent_dim), _padded(value_dim)
     gpu = card.card_of(query.device, query.dtype)
     decodes = all(len(chunk.tokens) <= SHORT_CHUNK for chunk in batch.chunks)
-    tile = tiles.for_attention(gpu, rows * kv_heads, dim, max(padded_dim, padded_value_dim), decodes)
+    widest = max(padded_dim, padded_value_dim)
+    tile = tiles.for_attention(gpu, rows, kv_heads, group, dim, widest, decodes)
     parts = output = query.new_empty((rows, heads, value_dim))
     log_sums = None
-    if decodes:
+    if tile.max_splits > 1:
         parts = query.new_empty((rows, heads, tile.splits, value_dim), dtype=torch.float32)
         log_sums = query.new_empty((rows, heads, tile.splits), dtype=torch.float32)
     _attend[rows * group // tile.queries + chunks, kv_heads, tile.splits](
@@ -89,23 +91,21 @@ def attend_to_stored(
         *(min(window or _NO_WINDOW, _NO_WINDOW), float(scale), cap and float(cap)),
         *(kv_heads, group, dim, padded_dim, value_dim, padded_value_dim),
         *(latent_dim, spec.chunked, tile.queries, tile.keys, BLOCK_TOKENS, gpu.warpgroups),
-        tile.prefetch,
+        decodes,
         **launch.options(query),
-        num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if decodes:
+    if log_sums is not None:
         _merge[(rows * heads,)](
-            *(parts, log_sums, output, tile.splits, value_dim, padded_value_dim, tiles.KV_SPLITS),
+            *(parts, log_sums, output, tile.splits, value_dim, padded_value_dim, tile.max_splits),
             **launch.options(query),
-            num_warps=tile.merge_warps,
+            num_warps=min(tiles.cdiv(tile.max_splits * padded_value_dim, _MERGED_PER_WARP), 8),
         )
     return output
 
 
 def _padded(dim: int) -> int:
-    padded: int = max(_MIN_TILE, triton.next_power_of_2(dim))
-    return padded
+    return max(_MIN_TILE, tiles.next_power_of_2(dim))
 
 
 @triton.jit
@@ -204,7 +204,7 @@ def _attend(
     keys_per_split = tl.cdiv(newest + 1 - oldest, splits * KEY_TILE) * KEY_TILE
     begin = oldest + split * keys_per_split
     end = tl.minimum(begin + keys_per_split, newest + 1)
-    if PDL and PREFETCH:
+    if PDL and PREFETCH:  # noqa: SIM102 - This test is made at compile time.
         if (first_query < rows * GROUP) & (begin < end):
             firsts = tl.minimum(begin + tl.arange(0, KEY_TILE), end - 1)
             lines = _slots(block_table, firsts, None, BLOCK) * KV_HEADS + kv_head

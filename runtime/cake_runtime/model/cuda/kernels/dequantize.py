@@ -26,12 +26,16 @@ _INT4_BFLOAT16, _INT4_FLOAT16, _INT8_BFLOAT16, _INT8_FLOAT16, _FP8_BFLOAT16, _FP
 
 
 @triton.jit
-def _load(matrix, lines, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None):
+def _load(
+    matrix, lines, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None
+):
     return load_columns(matrix + lines[:, None] * COUNT, k_step, COUNT, WIDTH, RUN)
 
 
 @triton.jit
-def load_columns(starts, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None):
+def load_columns(
+    starts, k_step, COUNT: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr = None
+):
     """Loads [lines, WIDTH] from rows of COUNT columns, with zeros past the last column.
 
     A thread takes at most RUN columns in a row. If it took more than belong to its own codes,
@@ -173,10 +177,13 @@ def times_row(
     LAYOUT: tl.constexpr,
     WAIT: tl.constexpr,
 ):
-    """Returns [lines, chunks]: the dot product of each chunk with the inputs at `row`."""
+    """Returns [lines, chunks]: the dot product of each chunk with the inputs at `row`.
+
+    With WAIT, it waits for earlier kernels between loading the weights and the inputs.
+    """
     if LAYOUT == FLOAT:
         weights = _load(codes, lines, k_step, COLUMNS, WIDTH)
-        launch.wait(WAIT)
+        launch.wait_for_earlier(WAIT)
         inputs = _load(row, tl.zeros([1], tl.int32), k_step, COLUMNS, WIDTH).to(tl.float32)
         products = weights.to(tl.float32) * inputs
         sums = tl.sum(tl.reshape(products, lines.shape[0], WIDTH // 8, 8), 2)
@@ -198,7 +205,14 @@ def times_row(
 
 @triton.jit
 def _code_sums(
-    codes, lines, k_step, row, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, WAIT: tl.constexpr
+    codes,
+    lines,
+    k_step,
+    row,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    WAIT: tl.constexpr,
 ):
     """Returns each chunk's sum of `_code_times`, and the sum of its inputs."""
     BITS: tl.constexpr = 4 if LAYOUT == INT4 else 8
@@ -206,7 +220,7 @@ def _code_sums(
     CHUNKS: tl.constexpr = WIDTH // SPAN
     stored = codes.to(tl.pointer_type(tl.int32))
     words = _load(stored, lines, k_step, (COLUMNS + SPAN - 1) // SPAN * 4, CHUNKS * 4)
-    launch.wait(WAIT)
+    launch.wait_for_earlier(WAIT)
     words = tl.reshape(words, lines.shape[0], CHUNKS, 4)
     if LAYOUT == INT8:
         words ^= -0x7F7F7F80  # Adds 128 to each byte.

@@ -1,9 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """Dequantises the GROUPED layout inside a kernel, as `dequantize` does for the other layouts.
 
-`GROUPED` is a `GroupedLayout`, known at compile time. A chunk is 32 columns in four words, and piece
-j of it is columns 8j to 8j + 7. Each halfword has one code of each piece. Wider codes, and the
-entries of a table, are first put together as bytes, four in an instruction.
+`GROUPED` is a `GroupedLayout`, known at compile time. A chunk is 32 columns in four words, and
+piece j of it is columns 8j to 8j + 7. Each halfword has one code of each piece. Wider codes, and
+the entries of a table, are first put together as bytes, four in an instruction.
 """
 
 import triton
@@ -91,7 +91,9 @@ def _piece(words, scale, offset, GROUPED: tl.constexpr, DTYPE: tl.constexpr, PTX
         )
     else:
         low = (dequantize.as_float(words & 2 * MIDDLE - 1, MIDDLE) * scale + offset).to(DTYPE)
-        high = (dequantize.as_float(words >> 16 & 2 * MIDDLE - 1, MIDDLE) * scale + offset).to(DTYPE)
+        high = (dequantize.as_float(words >> 16 & 2 * MIDDLE - 1, MIDDLE) * scale + offset).to(
+            DTYPE
+        )
     return tl.join(low, high)
 
 
@@ -109,12 +111,15 @@ def times_row(
     PTX: tl.constexpr,
     WAIT: tl.constexpr,
 ):
-    """Returns [lines, chunks]: the dot product of each chunk with the inputs at `row`."""
+    """Returns [lines, chunks]: the dot product of each chunk with the inputs at `row`.
+
+    With WAIT, it waits for earlier kernels between loading the weights and the inputs.
+    """
     BITS: tl.constexpr = _bits(GROUPED)
     PIECES: tl.constexpr = GROUPED.group // 8
     own, shared = _load_factors(factors, outer, lines, k_step, COLUMNS, WIDTH, GROUPED, 1)
     even, odd = _load_codes(codes, lines, k_step, COLUMNS, WIDTH, GROUPED, PTX)
-    launch.wait(WAIT)
+    launch.wait_for_earlier(WAIT)
     starts = k_step * WIDTH + 32 * tl.arange(0, WIDTH // 32)[None, :, None]
     result = tl.zeros(own.shape, tl.float32)
     for group in tl.static_range(4 // PIECES):
@@ -158,7 +163,7 @@ def _load_codes(
     GROUPED: tl.constexpr,
     PTX: tl.constexpr,
 ):
-    """Returns words [lines, chunks, 4] with the bytes of the even pieces, and with those of the odd.
+    """Returns words [lines, chunks, 4] with the bytes of the even pieces, and of the odd ones.
 
     Codes of four bits stay nibbles, and both results are the stored words.
     """
@@ -208,7 +213,14 @@ def _look_up(nibbles, GROUPED: tl.constexpr, PTX: tl.constexpr):
 
 @triton.jit
 def _load_factors(
-    factors, outer, lines, k_step, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, GROUPED: tl.constexpr, RUN: tl.constexpr
+    factors,
+    outer,
+    lines,
+    k_step,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPED: tl.constexpr,
+    RUN: tl.constexpr,
 ):
     """Returns the words with each chunk's own factors, and with those of its block or row."""
     starts = factors + lines[:, None] * (COLUMNS // 32)

@@ -25,8 +25,19 @@ def options(like: Tensor) -> dict[str, Any]:
 
 @triton.jit
 def wait(PDL: tl.constexpr):
+    start_next(PDL)
+    wait_for_earlier(PDL)
+
+
+@triton.jit
+def start_next(PDL: tl.constexpr):
     if PDL:
         gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_earlier(PDL: tl.constexpr):
+    if PDL:
         gdc_wait()
 
 

@@ -26,7 +26,7 @@ from cake_runtime.model.cuda.kernels.dequantize import (
 )
 from cake_runtime.model.cuda.kernels.wgmma import finished_dot
 from cake_runtime.model.cuda.layouts import PackedWeights, WeightLayout
-from cake_runtime.model.cuda.tiles import Tile
+from cake_runtime.model.cuda.tiles import Tile, cdiv
 
 _BAND_ELEMENTS = 1 << 24
 _EXPANSION_TILE = 32, 256
@@ -51,27 +51,30 @@ def multiply(
     groups: ExpertGroups | None = None,
     topk_weights: Tensor | None = None,
     outputs: Tensor | None = None,
+    routed: bool = False,
 ) -> Tensor:
     """Returns [splits, rows or pairs, features]. Pair p reads input row `p % len(inputs)`.
 
-    `outputs`, if given, is some of the columns of a wider result.
+    `outputs`, if given, is some of the columns of a wider result. `routed` says that an earlier
+    matmul has used the same `groups`, so that they may be read before the wait.
     """
     input_rows, columns = inputs.shape
     rows = groups.pair_count if groups else input_rows
     features = len(packed.codes) // (groups.expert_count if groups else 1)
-    row_tiles = len(groups.experts) if groups else triton.cdiv(rows, tile.rows)
+    row_tiles = len(groups.experts) if groups else cdiv(rows, tile.rows)
     if outputs is None:
         outputs = _new_parts(inputs, tile.splits, rows, features)
     gpu = card.card_of(inputs.device, inputs.dtype)
-    _multiply[row_tiles * triton.cdiv(features, tile.features), tile.splits](
+    _multiply[row_tiles * cdiv(features, tile.features), tile.splits](
         *(inputs, packed.codes, packed.factors, packed.outer, packed.bias, outputs),
         *((groups.experts, groups.pairs) if groups else (None, None)),
         *(topk_weights, input_rows, rows, row_tiles, features, outputs.stride(1)),
         *(columns, packed.layout.value, packed.grouped, gpu.ptx, gpu.warpgroups),
-        *(tile.rows, tile.features, tile.width, tile.prefetch, tile.early, tile.stages),
+        *(tile.rows, tile.features, tile.width, tile.prefetch, routed),
         **launch.options(inputs),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=tile.registers,
     )
     return outputs
 
@@ -110,7 +113,7 @@ def expand(
     """Fills `band` with the dequantised rows from `start` on, or with those at `indices`."""
     (rows, columns), (tile_height, tile_width) = band.shape, _EXPANSION_TILE
     ptx = card.card_of(band.device, band.dtype).ptx
-    _expand[triton.cdiv(rows, tile_height), triton.cdiv(columns, tile_width)](
+    _expand[cdiv(rows, tile_height), cdiv(columns, tile_width)](
         *(packed.codes, packed.factors, packed.outer, indices, band, start, start + rows),
         *(columns, packed.layout.value, packed.grouped, ptx, *_EXPANSION_TILE),
     )
@@ -146,8 +149,7 @@ def _multiply(
     FEATURES: tl.constexpr,
     WIDTH: tl.constexpr,
     PREFETCH: tl.constexpr,
-    EARLY: tl.constexpr,
-    STAGES: tl.constexpr,
+    ROUTED: tl.constexpr,
     PDL: tl.constexpr,
 ):
     DTYPE: tl.constexpr = inputs.dtype.element_ty
@@ -159,20 +161,25 @@ def _multiply(
     steps_per_split = tl.cdiv(STEPS, tl.num_programs(1))
     first_step = split * steps_per_split
     last_step = tl.minimum((split + 1) * steps_per_split, STEPS)
-    if PDL and PREFETCH and experts is None:
+    # A GEMV waits only after it has loaded its first weights, if it knows which ones it needs.
+    LATE_WAIT: tl.constexpr = PDL and ROWS == 1 and (experts is None or ROUTED)
+    if PDL and PREFETCH:
         if GROUPED is None:
             prefetch(codes, factors, lines, first_step * WIDTH, COLUMNS, PREFETCH, LAYOUT)
         else:
             grouped.prefetch(codes, factors, lines, first_step * WIDTH, COLUMNS, PREFETCH, GROUPED)
-    WAIT: tl.constexpr = PDL and EARLY and ROWS == 1 and experts is None
-    if WAIT:
-        launch.gdc_launch_dependents()
-    else:
+    if LATE_WAIT:
+        launch.start_next(PDL)
+    elif experts is None:
         launch.wait(PDL)
+    else:  # In this order, the routing is complete before any later kernel starts.
+        launch.wait_for_earlier(PDL)
+        launch.start_next(PDL)
 
     rows = row_tile * ROWS + tl.arange(0, ROWS)
     if experts is not None:
-        expert = tl.load(experts + row_tile)
+        # Before the wait, L1 may still hold an earlier layer's routing.
+        expert = tl.load(experts + row_tile, cache_modifier=".cg")
         if expert < 0:
             return
         lines += expert.to(tl.int64) * feature_count
@@ -183,12 +190,24 @@ def _multiply(
         SPAN: tl.constexpr = 8 if LAYOUT == FLOAT else 16 if LAYOUT <= FP8 else 32  # A chunk.
         row = inputs + row_tile % input_rows * COLUMNS
         chunks = tl.zeros([FEATURES, WIDTH // SPAN], tl.float32)
-        for k_step in tl.range(first_step, last_step, num_stages=STAGES):
+        for k_step in range(first_step, last_step):  # Pipelining would load before the wait.
             if GROUPED is None:
-                chunks += times_row(codes, factors, lines, k_step, row, COLUMNS, WIDTH, LAYOUT, WAIT)
+                chunks += times_row(
+                    codes, factors, lines, k_step, row, COLUMNS, WIDTH, LAYOUT, LATE_WAIT
+                )
             else:
                 chunks += grouped.times_row(
-                    codes, factors, outer, lines, k_step, row, COLUMNS, WIDTH, GROUPED, PTX, WAIT
+                    codes,
+                    factors,
+                    outer,
+                    lines,
+                    k_step,
+                    row,
+                    COLUMNS,
+                    WIDTH,
+                    GROUPED,
+                    PTX,
+                    LATE_WAIT,
                 )
         sums = tl.sum(chunks, 1)[:, None]
     else:

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cake_runtime.model.cuda.kernels import launch
+from cake_runtime.model.cuda.tiles import cdiv, next_power_of_2
 from cake_runtime.model.decoder import Norm
 
 _SUM_TILE = 1024
@@ -26,7 +27,7 @@ def add_and_norm(
     if parts is None and norm is None:
         return hidden, hidden
     rows, width = hidden.shape
-    padded = triton.next_power_of_2(width)
+    padded = next_power_of_2(width)
     summed = hidden if parts is None else torch.empty_like(hidden)
     normed = summed if norm is None else torch.empty_like(hidden)
     _add_and_norm[(rows,)](
@@ -44,7 +45,7 @@ def sum_parts(parts: Tensor, dtype: torch.dtype) -> Tensor:
     if len(parts) == 1 and parts.dtype == dtype:
         return parts
     total = parts.new_empty((1, *parts.shape[1:]), dtype=dtype)
-    grid = parts.shape[1], triton.cdiv(parts.shape[2], _SUM_TILE)
+    grid = parts.shape[1], cdiv(parts.shape[2], _SUM_TILE)
     _sum_parts[grid](parts, total, len(parts), parts.shape[2], _SUM_TILE, **launch.options(total))
     return total
 

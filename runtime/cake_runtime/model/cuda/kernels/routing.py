@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cake_runtime.model.cuda.kernels import launch
 from cake_runtime.model.cuda.kernels.matmul import ExpertGroups
+from cake_runtime.model.cuda.tiles import cdiv, next_power_of_2
 
 _PAIRS_AT_ONCE = 512
 _COLUMNS_AT_ONCE = 1024
@@ -20,7 +21,7 @@ def top_k(parts: Tensor, count: int, renormalize: bool) -> tuple[Tensor, Tensor]
     topk_weights = parts.new_empty((count, rows), dtype=torch.float32)
     _top_k[(rows,)](
         *(parts, topk_ids, topk_weights, splits, renormalize),
-        *(experts, triton.next_power_of_2(experts), count, triton.next_power_of_2(count)),
+        *(experts, next_power_of_2(experts), count, next_power_of_2(count)),
         **launch.options(parts),
         num_warps=1,
     )
@@ -38,7 +39,7 @@ def group_by_expert(topk_ids: Tensor, experts: int, tile_rows: int) -> ExpertGro
     )
     _group_by_expert[(experts,)](
         *(topk_ids, groups.experts, groups.pairs, pairs, tiles),
-        *(triton.next_power_of_2(experts), tile_rows, _PAIRS_AT_ONCE),
+        *(next_power_of_2(experts), tile_rows, _PAIRS_AT_ONCE),
         **launch.options(topk_ids),
     )
     return groups
@@ -48,7 +49,7 @@ def reorder(inputs: Tensor, orders: Tensor, topk_ids: Tensor) -> Tensor:
     """Gathers each pair's input row in its expert's column order, for act-order weights."""
     rows, columns = inputs.shape
     outputs = inputs.new_empty((topk_ids.numel(), columns))
-    _reorder[len(outputs), triton.cdiv(columns, _COLUMNS_AT_ONCE)](
+    _reorder[len(outputs), cdiv(columns, _COLUMNS_AT_ONCE)](
         inputs, orders, topk_ids, outputs, rows, columns, _COLUMNS_AT_ONCE
     )
     return outputs

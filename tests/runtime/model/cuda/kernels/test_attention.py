@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -39,6 +41,14 @@ def test_keys_split_among_more_programs_than_they_fill(window, device, dtype, mo
     tensor_cores = card.card_of(device, dtype).tensor_cores
     monkeypatch.setattr(card, "card_of", lambda *_: card.Card(3, tensor_cores))
     cases.compare_attention([(199, 201)], 4, 1, 32, window, device, dtype)
+
+
+@pytest.mark.parametrize("processors", [1, 4], ids=["whole", "split"])
+@pytest.mark.parametrize("window", [None, 130, 290])
+def test_a_late_chunk_with_tiles_that_need_no_mask(window, processors, device, dtype, monkeypatch):
+    own = dataclasses.replace(card.card_of(device, dtype), processors=processors)
+    monkeypatch.setattr(card, "card_of", lambda *_: own)
+    cases.compare_attention([(383, 403)], 4, 1, 128, window, device, dtype, sinks=True)
 
 
 def test_a_kv_cache_of_more_than_two_billion_numbers(device):

@@ -177,10 +177,13 @@ def times_row(
     LAYOUT: tl.constexpr,
     WAIT: tl.constexpr,
 ):
-    """Returns [lines, chunks]: the dot product of each chunk with the inputs at `row`."""
+    """Returns [lines, chunks]: the dot product of each chunk with the inputs at `row`.
+
+    With WAIT, it waits for earlier kernels between loading the weights and the inputs.
+    """
     if LAYOUT == FLOAT:
         weights = _load(codes, lines, k_step, COLUMNS, WIDTH)
-        launch.wait(WAIT)
+        launch.wait_for_earlier(WAIT)
         inputs = _load(row, tl.zeros([1], tl.int32), k_step, COLUMNS, WIDTH).to(tl.float32)
         products = weights.to(tl.float32) * inputs
         sums = tl.sum(tl.reshape(products, lines.shape[0], WIDTH // 8, 8), 2)
@@ -217,7 +220,7 @@ def _code_sums(
     CHUNKS: tl.constexpr = WIDTH // SPAN
     stored = codes.to(tl.pointer_type(tl.int32))
     words = _load(stored, lines, k_step, (COLUMNS + SPAN - 1) // SPAN * 4, CHUNKS * 4)
-    launch.wait(WAIT)
+    launch.wait_for_earlier(WAIT)
     words = tl.reshape(words, lines.shape[0], CHUNKS, 4)
     if LAYOUT == INT8:
         words ^= -0x7F7F7F80  # Adds 128 to each byte.

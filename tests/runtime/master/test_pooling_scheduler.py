@@ -16,7 +16,9 @@ from cake_runtime.master.scheduler import Scheduler
 MEAN = PoolingShape("embed", 1, mode="mean")
 LIMITS = BatchLimits(tokens=512)
 both = pytest.mark.parametrize(
-    "make", [EncoderScheduler, lambda: DecoderScheduler(Scheduler(False, False))], ids=["enc", "dec"]
+    "make",
+    [EncoderScheduler, lambda: DecoderScheduler(Scheduler(False, False))],
+    ids=["enc", "dec"],
 )
 
 
@@ -56,7 +58,8 @@ def test_every_input_gets_its_vector_through_cancellations_and_new_routes(make, 
         elif turn >= 40:
             break
     assert not scheduler.jobs and scheduler.pool.free == scheduler.pool.size
-    assert (done := [job for job in jobs if job.finish == "stop"])
+    done = [job for job in jobs if job.finish == "stop"]
+    assert done
     for job in done:
         np.testing.assert_allclose(job.vectors[:, 0], [np.mean(i.tokens) for i in job.inputs], 1e-5)
 

@@ -23,7 +23,7 @@ from cake_planner.model.memory import Workload, workload
 from cake_planner.model.shape import ModelShape
 from cake_planner.model.tensor_parallel import check_divisible
 from cake_planner.placement.cluster_context import Splits, choose_context, keep_context
-from cake_planner.placement.hints import tensor_parallel_hints
+from cake_planner.placement.hints import idle_gpu_hints, tensor_parallel_hints
 from cake_planner.placement.pins import PipelineRequirements, read_pins, without
 from cake_planner.placement.replicas import plan_drafted_replicas, plan_replicas
 from cake_planner.placement.running import with_running
@@ -74,7 +74,7 @@ class ClusterPlan:
     missing_drafts: int = 0
     """How many pipelines have no room for the spec's draft model."""
     hints: Sequence[str] = ()
-    """Settings that would be faster. They are shown after the notes."""
+    """Settings that would be better. They are shown after the notes."""
     missing_towers: int = 0
     """How many pipelines have no room for the model's vision tower."""
 
@@ -258,7 +258,9 @@ def plan_cluster(
     towerless = list(tower_notes(shape, load, plans)) if takes_images else []
     notes += towerless
     hints: list[str] = []
-    if not shape.pooling and (placement.objective == "latency" or placement.ranks > 1):
+    if shape.pooling:
+        hints += idle_gpu_hints(plans[min(plans)])
+    elif placement.objective == "latency" or placement.ranks > 1:
         first, *others = (each.plan for each in pipelines.values())
         nodes_used = {stage.device.node for stage in first.stages}
         near = [device for device in doubted if device.node in nodes_used]

@@ -1,4 +1,4 @@
-"""Says when another `placement.tensorParallel` would make one stream clearly faster."""
+"""Says when another `placement` would make one stream clearly faster, or free a GPU."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +15,18 @@ from cake_planner.placement.split import Plan
 CLEARLY_FASTER = 1.25
 """The all-reduces are not measured, so a smaller gain may not be real."""
 _USUAL_RANKS = 2, 4, 8
+_SMALL_SHARE = 0.1
+
+
+def idle_gpu_hints(present: Plan) -> Iterator[str]:
+    """For an embedder or a reranker, which does not fill a GPU with its KV cache."""
+    stage, device = present.stages[0], present.stages[0].device
+    is_whole_gpu = device.kind == "gpu" and not (device.shared or device.share)
+    if is_whole_gpu and stage.used_bytes < _SMALL_SHARE * device.memory_bytes:
+        yield (
+            f"the model needs under a tenth of the GPU that it holds on {device.node}; "
+            "placement.cpuOnly: true leaves that GPU to others"
+        )
 
 
 def tensor_parallel_hints(

@@ -247,7 +247,8 @@ def in_slot_order(shape: ModelShape, workload: Workload, best: Plan) -> Plan:
 def stage_budget(
     shape: ModelShape, workload: Workload, device: Device, layers: LayerRange
 ) -> MemoryBudget:
-    exclusive = bool(shape.caches) and device.kind == "gpu" and not device.shared
+    fills_memory = bool(shape.caches) and not shape.pooling
+    exclusive = fills_memory and device.kind == "gpu" and not device.shared
     own, draft = shape_on(shape, device.ranks), partial(draft_memory, shape, device)
     return MemoryBudget(
         own, workload, device.usable_bytes, [[layers]], exclusive, device.host_bytes, draft

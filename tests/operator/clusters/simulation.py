@@ -13,6 +13,7 @@ from cake_operator.clusters import disruption, inspection
 from cake_operator.clusters.decide import decide
 from cake_operator.clusters.live import live_pipelines
 from cake_operator.clusters.observed import Observed
+from cake_operator.clusters.sleep import AWAKE
 from cake_operator.kube.drift import template_digest
 from cake_operator.kube.kinds import DIGEST_ANNOTATION, name_of
 from cake_operator.kube.selectors import selects
@@ -38,7 +39,7 @@ class Simulation:
         self.nodes["cpu"] = node("cpu")
         for name in dict(mebibytes):  # The planner would doubt this memory in an L4.
             self.nodes[name]["metadata"]["labels"]["nvidia.com/gpu.product"] = "NVIDIA-H100"
-        self.level, self.shape, self.cards = level, shape, cards
+        self.level, self.shape, self.cards, self.sleep = level, shape, cards, AWAKE
         self.spec, self.owned, self.pods, self.routes, self.events = spec, {}, {}, {}, []
         self.now, self.gpu_quota, self.failing_over = datetime(2030, 1, 1, tzinfo=UTC), 99, set()
         self.outages = 0
@@ -64,7 +65,7 @@ class Simulation:
             cluster = stored(status=self.status, **copy.deepcopy(self.spec))
             observed = self._observe(cluster)
             self.outages += not any(p.route for p in live_pipelines(cluster, observed).values())
-            self.decision = decide(cluster, observed, IMAGE)
+            self.decision = decide(cluster, observed, IMAGE, sleep=self.sleep)
             self.budget = disruption.budget(cluster, self.decision.status, observed)[0]
             for item in copy.deepcopy(self.decision.objects):
                 item["metadata"] |= {"uid": name_of(item), "creationTimestamp": "1"}

@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from cake_operator.clusters import inspection
+from cake_operator.clusters.sleep import SleepDecision, new_sleep
 from cake_operator.kube.drift import template_digest
 from cake_planner.model.adapters import AdapterShape
 from cake_planner.model.kv_cache import KVCacheSpec
@@ -59,6 +60,25 @@ def test_a_lost_node_is_replaced_while_an_adapter_has_not_passed():
     cluster.run()
     assert (cluster.serving_nodes(), template_digest(cluster.master())) == (["b"], master)
     assert cluster.decision.adapters.reason == "Inspecting"
+
+
+def test_a_sleeping_cluster_takes_the_adapters_that_fit_and_wakes_without_the_others():
+    cluster = Simulation("a", SHAPE, FEATURE_LEVEL, idleSeconds=60)
+    before, cluster.sleep = plan_of(cluster), SleepDecision(new_sleep(cluster.now))
+    cluster.run(2)
+    cluster.spec["adapters"] = [SQL]
+    inspected(cluster, weights=10**6)
+    cluster.spec["adapters"] = [SQL, {"name": "huge", "id": "example/huge"}]
+    inspected(cluster, weights=10**9)
+    assert [adapter.name for adapter in cluster.decision.status.adapters] == ["sql"]
+    assert not cluster.pods and cluster.decision.adapters.reason == "AdaptersRefused"
+    cluster.sleep = SleepDecision(is_wanted=True)
+    cluster.run()
+    assert (has_adapter(cluster), plan_of(cluster), cluster.serving_nodes()) == (
+        True,
+        before,
+        ["a"],
+    )
 
 
 def test_a_replan_makes_room_for_adapters_that_the_running_plan_lacks_it_for():

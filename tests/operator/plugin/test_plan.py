@@ -7,12 +7,27 @@ import sys
 
 import pytest
 import yaml
+from msgspec import structs
+from rich.console import Console
 
+from cake_operator.plugin.render import show_plan
 from cake_planner.layers import LayerRange
+from cake_planner.model.kv_cache import KVCacheSpec
+from cake_planner.model.shape import PoolingShape
+from cake_planner.placement.cluster import plan_cluster
+from cake_planner.schema.manifest import Manifest
+from cake_planner.schema.spec import parse_spec
 from tests.planner.gguf_files import write_gguf
 from tests.planner.inventory.dra_samples import card, resource_slice
-from tests.planner.samples import LLAMA_1B, LLAMA_70B, mixed_fleet, node, write_model, write_shard
-from tests.runtime.tiny_pooling import save_embedder
+from tests.planner.samples import (
+    LLAMA_1B,
+    LLAMA_70B,
+    mixed_fleet,
+    node,
+    shape_of,
+    write_model,
+    write_shard,
+)
 
 MANIFEST = """\
 apiVersion: cakecluster.io/v1alpha1
@@ -68,9 +83,13 @@ def test_adapters_are_counted_and_one_on_a_volume_needs_a_copy(plan, tmp_path):
     assert "adapters 1.25 GiB" in plan(*OFFLINE, "--adapter", "sql=sql").stdout
 
 
-def test_an_encoder_is_promised_no_tokens(plan, tmp_path):
-    save_embedder(tmp_path / "bert", "bert")
-    shown = plan("--nodes", "nodes.yaml", "--model", "bert").stdout
+def test_an_encoder_is_promised_no_tokens(capsys):
+    pooling = PoolingShape("embed", 2048, encoder=True)
+    shape = structs.replace(shape_of(LLAMA_1B), caches=(KVCacheSpec(),), pooling=pooling)
+    cluster = Manifest("embed", None, parse_spec({"model": {"id": "a/b"}, "context": 512}))
+    planned = plan_cluster(cluster.spec, shape, mixed_fleet(), name=cluster.name)
+    show_plan(Console(), cluster, shape, planned)
+    shown = capsys.readouterr().out
     assert "for each input. It has no KV cache." in shown and "tokens/s" not in shown
 
 

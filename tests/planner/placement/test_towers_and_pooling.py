@@ -7,6 +7,7 @@ import pytest
 from msgspec import structs
 
 from cake_planner.errors import CakeError
+from cake_planner.inventory.occupancy import gpu_occupancy
 from cake_planner.model import memory
 from cake_planner.model.memory import GIB
 from cake_planner.model.shape import PoolingShape, VisionShape
@@ -94,6 +95,21 @@ def test_a_new_plan_counts_adapters():
 def test_an_embedder_can_leave_every_gpu_to_others():
     (stage,) = planned(EMBEDDER, 24576, placement={"cpuOnly": True}).stage_statuses
     assert (stage.node, stage.product, stage.resource) == ("n0", "CPU", "")
+    assert "placement.cpuOnly: true leaves" in planned(EMBEDDER, 81920).hints[0]
+
+
+def test_an_embedder_shares_a_time_sliced_gpu():
+    sliced = {"nvidia.com/gpu.sharing-strategy": "time-slicing", "nvidia.com/gpu.replicas": "2"}
+    nodes = [node("n", "NVIDIA-L4-SHARED", 24576, labels=sliced, offers={"nvidia.com/gpu": "2"})]
+    plans = []
+    for name, shape, part in ("chat", TEXT, "19Gi"), ("embed", EMBEDDER, "5Gi"):
+        placement = {"nodes": {"n": {"memory": part}}}
+        spec = {"model": {"id": "example/model"}, "context": 4096, "placement": placement}
+        metadata = {"name": name, "namespace": "ml", "creationTimestamp": str(len(plans))}
+        held = gpu_occupancy([], plans, [], ("ml", name))
+        result = plan_cluster(parse_spec(spec), shape, nodes, name=name, held=held)
+        plans.append(({"metadata": metadata, "spec": spec}, result.stage_statuses))
+    assert sum(stage.used_bytes for _, (stage,) in plans) < 24 * GIB
 
 
 def test_an_embedder_is_promised_no_faster_stream_and_refuses_ranks():

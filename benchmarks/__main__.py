@@ -10,6 +10,8 @@ from huggingface_hub.utils import disable_progress_bars
 from transformers.utils import logging
 
 from benchmarks import cost, drafts, q4_k_m, speed
+from benchmarks.adapters import adapters
+from benchmarks.embeddings import embeddings
 from benchmarks.fairness import fairness
 from benchmarks.gateway import gateway
 from benchmarks.hop import hop
@@ -28,7 +30,7 @@ SUITES = {
         *(speed.pipeline, speed.prefix, speed.speculation, speed.master),
         *(cost.memory, cost.quality, speed.growth, telemetry, fairness, start, gateway),
         *(drafts.draft, drafts.draft_stages, drafts.draft_pipeline, drafts.draft_load),
-        *(drafts.tools, drafts.slow_link, hop, tensor_parallel),
+        *(drafts.tools, drafts.slow_link, hop, tensor_parallel, embeddings, adapters),
     )
 }
 

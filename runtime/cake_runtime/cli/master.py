@@ -15,6 +15,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.hub import read_model
+from cake_planner.model.pooling import pooling_settings
 from cake_planner.schema.master_status import Task
 from cake_planner.schema.spec import PlacementSpec, is_hub_id
 from cake_planner.schema.topology import WorkerEntry
@@ -83,8 +84,9 @@ class MasterProcess:
             self.settings.stages or placement.min_stages,
             self.model,
         )
-        if pooling := serving_config.shape.pooling:
+        if pooling := pooling_settings(checkpoint.config):
             self._check_pooling_options(pooling.task, chats=client_task is not None)
+            serving_config = replace(serving_config, notes=(*serving_config.notes, *pooling.notes))
         labels = telemetry.settings
         serving_config = replace(
             serving_config, run=RunLabels(labels.run_id, labels.user_id, sorted(labels.groups))

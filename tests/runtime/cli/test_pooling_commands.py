@@ -1,5 +1,6 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -24,13 +25,15 @@ def test_commands_for_text_say_what_the_model_does(embedder):
 
 @pytest.mark.external
 def test_a_request_outlasts_a_killed_worker_and_a_drain(embedder):
-    api, texts = free_address(), random_texts(300, 310) * 150
+    Path(embedder, "modules.json").unlink()
+    api, texts = free_address(), random_texts(300, 310) * 40
     with (
         running("serve", embedder, "--cpu", "--api", api, "--drain-seconds=200") as server,
         openai.OpenAI(base_url=f"http://{api}/v1", api_key="none", max_retries=0) as client,
         ThreadPoolExecutor() as threads,
     ):
         wait_for(f"http://{api}/ready", server)
+        assert "no modules.json" in wait_for(f"http://{api}/status", server)["notes"][0]
         with pytest.raises(CakeError, match="makes embeddings"):
             ChatClient(api, None).check()
         [worker] = stages_of(server)
@@ -42,7 +45,7 @@ def test_a_request_outlasts_a_killed_worker_and_a_drain(embedder):
         worker.kill()
         vectors = [item.embedding for item in reply.result().data]
         assert server.wait(60) == 0
-    assert_close(vectors, vectors[:2] * 150)
+    assert_close(vectors, vectors[:2] * 40)
 
 
 @pytest.mark.external

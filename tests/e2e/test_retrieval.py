@@ -4,7 +4,6 @@ import base64
 import io
 import json
 
-import httpx
 import openai
 import peft
 import pytest
@@ -65,9 +64,9 @@ def test_the_embedder_matches_sentence_transformers_and_takes_no_gpu(namespace, 
         client.chat.completions.create(model="embedder", messages=answers.chat(QUERY, None))
 
 
-def test_the_reranker_matches_sentence_transformers(url):
+def test_the_reranker_matches_sentence_transformers(client):
     body = {"model": "reranker", "query": QUERY, "documents": TEXTS}
-    results = httpx.post(f"{url}/v1/rerank", json=body, timeout=60).json()["results"]
+    results = client.post("/rerank", body=body, cast_to=object)["results"]
     expected = CrossEncoder(str(hub.snapshot(hub.RERANKER))).predict([(QUERY, t) for t in TEXTS])
     assert [result["index"] for result in results] == [1, 0]
     assert [r["relevance_score"] for r in results] == pytest.approx(expected[::-1], abs=1e-3)

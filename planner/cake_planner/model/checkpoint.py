@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from cake_planner.errors import CakeError
-from cake_planner.model.families import check_family, check_supported
+from cake_planner.model.families import NOT_POOLED, check_family, check_supported, generates
 from cake_planner.model.file_version import FileVersion, open_unchanged
 from cake_planner.model.ggml import BLOCK_TYPES
 from cake_planner.model.gguf.header import MAGIC
@@ -114,6 +114,12 @@ class Checkpoint:
                 "InvalidModel",
             )
 
+    @property
+    def is_headless(self) -> bool:
+        """Whether it is a decoder that was saved without the module that has the LM head."""
+        names = self.tensors
+        return "embed_tokens.weight" in names and "model.embed_tokens.weight" not in names
+
 
 class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: Annotated[str, msgspec.Meta(max_length=16)]
@@ -193,7 +199,8 @@ def read_checkpoint(files: ModelFiles, revision: str = "", variant: str = "") ->
     if CONFIG not in files.names:
         raise _missing(files, CONFIG)
     config = _read_config(files)
-    check_supported(config)
+    if generates(config):  # Refuses before it reads the headers.
+        check_supported(config)
     if WEIGHTS in files.names:  # A single file takes precedence over an index, as in transformers.
         tensors = read_safetensors_header(files, WEIGHTS)
     elif INDEX not in files.names:
@@ -202,7 +209,28 @@ def read_checkpoint(files: ModelFiles, revision: str = "", variant: str = "") ->
         tensors = _bundled(files, _read_shards(files))
     else:
         tensors = _read_shards(files)
-    return Checkpoint(config, tensors | _dense_tensors(files, config), revision)
+    return _with_pooling(files, Checkpoint(config, tensors, revision))
+
+
+def _with_pooling(files: ModelFiles, plain: Checkpoint) -> Checkpoint:
+    """A whole language model generates text if its sentence-transformers files cannot be served."""
+    config = dict(plain.config)
+    try:
+        if pooling := read_pooling(files, config, partial(read_json, files, limit=MAX_JSON_BYTES)):
+            config[POOLING] = json.loads(msgspec.json.encode(pooling))
+        check_supported(config)
+        tensors = plain.tensors | _dense_tensors(files, config)
+    except CakeError as error:
+        is_refusal = error.reason in ("InvalidModel", "UnsupportedModel")
+        if not (is_refusal and generates(config)) or plain.is_headless:
+            raise
+        return replace(plain, config=plain.config | {NOT_POOLED: str(error)})
+    if plain.is_headless and not pooling:
+        raise not_served(
+            f"{files.place} was saved without an LM head, and has no {MODULES} that pools",
+            "get all files of the model, with its folder 1_Pooling",
+        )
+    return replace(plain, config=config, tensors=tensors)
 
 
 def _dense_tensors(files: ModelFiles, config: dict[str, Any]) -> dict[str, TensorInfo]:
@@ -246,8 +274,6 @@ def _read_config(files: ModelFiles) -> dict[str, Any]:
             files, QUANT_CONFIG, dict[str, Any], MAX_JSON_BYTES
         )
     check_family(config)
-    if pooling := read_pooling(files, config, partial(read_json, files, limit=MAX_JSON_BYTES)):
-        config[POOLING] = json.loads(msgspec.json.encode(pooling))
     return config
 
 

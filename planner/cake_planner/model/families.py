@@ -51,6 +51,8 @@ POOLING = "cake_pooling"
 
 They thereby reach the weight cache, a worker without files, and the digest of the config.
 """
+NOT_POOLED = "_cake_not_pooled"
+"""The key of the reason why a language model's sentence-transformers files are not followed."""
 OVERFLOW_FLOAT16 = ("gemma2", "gemma3_text", "glm4", "gpt_oss")
 """Families whose activations can overflow float16, so `auto` never picks that dtype for them."""
 GEMMA4 = ("gemma4_text", "gemma4_unified_text")
@@ -188,13 +190,22 @@ def check_supported(config: Mapping[str, Any]) -> None:
         raise not_served(
             "LongRoPE is not served outside phi3", "use a copy of the model without it"
         )
-    names = config.get("architectures")
-    generates = "CausalLM|ConditionalGeneration"
-    name = names[0] if isinstance(names, list) and names else None
-    if not pools and (family in ENCODERS or (name and not re.search(generates, str(names)))):
+    if not (pools or generates(config)):
+        name = architecture(config) or family
         raise not_served(
-            f"{name or family!r:.60} is not a model that generates text, embeds or reranks", _SERVED
+            f"{name!r:.60} is not a model that generates text, embeds or reranks", _SERVED
         )
+
+
+def architecture(config: Mapping[str, Any]) -> str:
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def generates(config: Mapping[str, Any]) -> bool:
+    """Whether config.json describes a model with an LM head. An embedder's may do so too."""
+    has_head = re.search("CausalLM|ConditionalGeneration", str(config.get("architectures")))
+    return config.get("model_type") not in ENCODERS and bool(has_head or not architecture(config))
 
 
 def _check_encoder(text: Mapping[str, Any]) -> None:

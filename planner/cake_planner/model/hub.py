@@ -115,14 +115,12 @@ def small_files(repo_id: str, commit: str, wanted: Collection[str]) -> Path:
         # The config is written last, so it marks the folder as complete. But release 0.1.0 knew
         # fewer kinds of vocabulary, and may have left the folder without one.
         vocabularies = [(folder / name).exists() for name in VOCABULARY_FILES if name in wanted]
-        is_usable = (folder / CONFIG).exists() and any(vocabularies or [True])
-        if is_usable and not _lacks_processor(folder, wanted):
+        if (folder / CONFIG).exists() and any(vocabularies or [True]):
+            _add_processor(repo_id, commit, folder, wanted)
             return folder
         try:
             _, files = list_files(repo_id, commit)
         except CakeError as error:
-            if is_usable:
-                return folder
             if error.reason == UNREACHABLE and (config := in_hub_cache(repo_id, commit, CONFIG)):
                 return config.parent
             raise
@@ -131,21 +129,32 @@ def small_files(repo_id: str, commit: str, wanted: Collection[str]) -> Path:
         if len(found) == len(needed):
             return found[0].parent
         for name in needed:
-            data, size = files.read(name, 0, MAX_SMALL_FILE_BYTES)
-            if len(data) < size:
-                raise CakeError(
-                    f"{name} in {repo_id} is cut short, or over {MAX_SMALL_FILE_BYTES >> 20} MiB; "
-                    "use another copy of the model",
-                    "InvalidModel",
-                )
-            weight_cache.write(folder / name, data)
+            weight_cache.write(folder / name, _read_small(repo_id, files, name))
     return folder
 
 
-def _lacks_processor(folder: Path, wanted: Collection[str]) -> bool:
-    """Releases that did not serve images left out these files."""
-    found = [(folder / name).exists() for name in PROCESSOR_FILES if name in wanted]
-    return not any(found or [True]) and b'"vision_config"' in (folder / CONFIG).read_bytes()
+def _read_small(repo_id: str, files: ModelFiles, name: str) -> bytes:
+    data, size = files.read(name, 0, MAX_SMALL_FILE_BYTES)
+    if len(data) < size:
+        raise CakeError(
+            f"{name} in {repo_id} is cut short, or over {MAX_SMALL_FILE_BYTES >> 20} MiB; "
+            "use another copy of the model",
+            "InvalidModel",
+        )
+    return data
+
+
+def _add_processor(repo_id: str, commit: str, folder: Path, wanted: Collection[str]) -> None:
+    """Releases that did not serve images left out these files. Text is served without them."""
+    names = set(PROCESSOR_FILES).intersection(wanted)
+    if not names or any((folder / name).exists() for name in names):
+        return
+    if b'"vision_config"' in (folder / CONFIG).read_bytes():
+        with suppress(CakeError, OSError):
+            _, files = list_files(repo_id, commit)
+            found = {n: _read_small(repo_id, files, n) for n in names.intersection(files.names)}
+            for name, data in found.items():
+                weight_cache.write(folder / name, data)
 
 
 def gguf_metadata(model: str, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -328,13 +337,9 @@ def _read_cache(repo_id: str, revision: str, offline: bool = False) -> Checkpoin
         commit = commit or (cache / "refs" / revision).read_text()
         if weight_cache.is_commit(commit):
             checkpoint = read_folder(cache / "snapshots" / commit, variant)
-            if offline or not (checkpoint.variant or _may_pool(checkpoint)):
+            if offline or not (checkpoint.variant or POOLING in checkpoint.config):
                 return replace(checkpoint, revision=commit, versions={})
     return None
-
-
-def _may_pool(checkpoint: Checkpoint) -> bool:
-    return POOLING in checkpoint.config or "embed_tokens.weight" in checkpoint.tensors
 
 
 def _not_found(message: str) -> CakeError:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar, cast, get_args
 import msgspec
 from msgspec.structs import replace
 
-from cake_planner.model.families import ENCODERS
+from cake_planner.model.families import ENCODERS, architecture, generates
 from cake_planner.model.model_files import ModelFiles
 from cake_planner.model.pooling import Dense, PoolingMode, PoolingSettings, pooling_settings
 from cake_planner.model.refusals import not_served
@@ -33,6 +33,10 @@ _OTHER_MODEL = "choose a model without it"
 _NO_MODULES = (
     f"the model has no {MODULES}, so its vectors are the mean over the tokens, and are not "
     "normalised; a model that was trained for embeddings usually has that file"
+)
+_NO_TEMPLATE = (
+    f"inputs get no chat template, although without {MODULES} sentence-transformers applies one if "
+    "the tokenizer has it; send texts in the form that the model was trained on"
 )
 _OWN_CODE = (
     "the model comes with code of its own, which is never run; if that differs from transformers' "
@@ -78,6 +82,7 @@ class _Dense(msgspec.Struct):
     activation_function: str = "Tanh"
     use_residual: bool = False
     module_input_name: str = _POOLED
+    module_output_name: str | None = None
 
 
 class _Tokenizer(msgspec.Struct):
@@ -111,11 +116,10 @@ def read_pooling(
     if MODULES not in files.names and (known := pooling_settings(config)):
         return known  # A bundle from `cake split` has them in its config.
     modules = optional(list[_Module], MODULES)
-    names = config.get("architectures")
-    architecture = str(names[0]) if isinstance(names, list) and names else ""
+    family, name = str(config.get("model_type")), architecture(config)
     pooling = next((module for module in modules if module.kind == "Pooling"), None)
-    classifies = architecture.endswith("ForSequenceClassification")
-    if not (pooling or classifies or _is_bare(architecture, config.get("model_type"))):
+    classifies = name.endswith("ForSequenceClassification")
+    if not pooling and (generates(config) or not (classifies or _is_bare(name, family))):
         return None
 
     model = optional(_Model, _MODEL) if modules else _Model()
@@ -137,16 +141,19 @@ def read_pooling(
         truncate_dim=model.truncate_dim,
         notes=(_OWN_CODE,) * ("AutoModel" in str(config.get("auto_map"))),
     )
+    if not modules and family not in ENCODERS:
+        settings = replace(settings, notes=(*settings.notes, _NO_TEMPLATE))
     if pooling:
         mode = _mode(settings_of(pooling, dict[str, Any]), any(prompts.values()))
         dense = tuple(_dense(m.path, settings_of(m, _Dense)) for m in modules if m.kind == "Dense")
-        if dense and mode in ("mean", "max") and config.get("model_type") not in ENCODERS:
+        if dense and mode in ("mean", "max") and family not in ENCODERS:
             # Such a vector is complete only once the master has joined those of all chunks.
             raise not_served(f"a Dense module after a decoder's {mode} is not served", _OTHER_MODEL)
         return replace(settings, mode=mode, dense=dense)
     if classifies:
-        classifier = read("config.json", _Classifier)
-        return _reranker(settings, classifier, model, str(config.get("model_type")))
+        return _reranker(settings, read("config.json", _Classifier), model, family)
+    if modules:
+        raise not_served(f"{MODULES} lists no Pooling module", "choose a model with one")
     return replace(settings, notes=(*settings.notes, _NO_MODULES))
 
 
@@ -156,11 +163,11 @@ def settings_files(names: Iterable[str]) -> list[str]:
     return [name for name in names if name in own or re.fullmatch(r"\d+_\w+/config\.json", name)]
 
 
-def _is_bare(architecture: str, family: object) -> bool:
+def _is_bare(name: str, family: str) -> bool:
     """Whether the model has no head, or only the one that an encoder is pretrained with."""
     if family in ENCODERS:
-        return not architecture or architecture.endswith(("Model", "MaskedLM", "PreTraining"))
-    return architecture.endswith("Model") and not architecture.endswith("LMHeadModel")
+        return not name or name.endswith(("Model", "MaskedLM", "PreTraining"))
+    return name.endswith("Model") and not name.endswith("LMHeadModel")
 
 
 def _check_modules(modules: list[_Module], reranks: bool) -> None:
@@ -208,8 +215,12 @@ def _mode(pooling: Mapping[str, Any], has_prompts: bool) -> PoolingMode:
 
 
 def _dense(folder: str, dense: _Dense) -> Dense:
-    if dense.use_residual or dense.module_input_name != _POOLED:
-        setting = "use_residual" if dense.use_residual else "module_input_name"
+    others = {
+        "use_residual": dense.use_residual,
+        "module_input_name": dense.module_input_name != _POOLED,
+        "module_output_name": dense.module_output_name not in (None, _POOLED),
+    }
+    if setting := next(filter(others.get, others), None):
         raise not_served(f"a Dense module with {setting} is not served", _OTHER_MODEL)
     return Dense(folder, _activation(dense.activation_function, "tanh") == "tanh")
 

@@ -15,7 +15,7 @@ from cake_planner.layers import LayerRange
 from cake_planner.model.adapters import AdapterShape
 from cake_planner.model.checkpoint import Checkpoint
 from cake_planner.model.config import ModelConfig, kv_cache_specs, read_config
-from cake_planner.model.families import ENCODERS, check_supported, text_config
+from cake_planner.model.families import ENCODERS, NOT_POOLED, check_supported, text_config
 from cake_planner.model.kv_cache import KVCacheSpec
 from cake_planner.model.parameters import EMBEDDING as EMBEDDING
 from cake_planner.model.parameters import FINAL_NORM as FINAL_NORM
@@ -274,7 +274,7 @@ def model_shape(checkpoint: Checkpoint) -> ModelShape:
         format=parameters.format,
         packed_embedding=weights[EMBEDDING].packed_bytes,
         packed_head=weights[head].packed_bytes if head else 0,
-        notes=(*parameters.notes, *_context_notes(config), *(settings.notes if settings else ())),
+        notes=(*parameters.notes, *_context_notes(config), *_pooling_notes(checkpoint, settings)),
         revision=checkpoint.revision,
         smaller_variants=_smaller_variants(checkpoint),
         caches=caches,
@@ -325,6 +325,12 @@ def _smaller_variants(checkpoint: Checkpoint) -> tuple[tuple[str, int], ...]:
     own = checkpoint.variants.get(checkpoint.variant, 0)
     smaller = [v for v in checkpoint.variants.items() if v[1] < own and not _WIDENED.search(v[0])]
     return tuple(reversed(smaller[:_MAX_VARIANTS]))
+
+
+def _pooling_notes(checkpoint: Checkpoint, settings: PoolingSettings | None) -> tuple[str, ...]:
+    if cause := checkpoint.config.get(NOT_POOLED):
+        return (f"the model generates text, and gives no embeddings: {cause!s:.400}",)
+    return settings.notes if settings else ()
 
 
 def _context_notes(config: ModelConfig) -> list[str]:

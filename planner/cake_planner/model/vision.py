@@ -49,7 +49,7 @@ class _Sizes(msgspec.Struct, frozen=True):
 
     hidden_size: _Size
     intermediate_size: _Size
-    patch_size: _Size
+    patch_size: Annotated[int, msgspec.Meta(gt=0, le=256)]
     image_size: _Size = 1
     pooling_kernel_size: _Size = 3
     mm_embed_dim: _Size = 1

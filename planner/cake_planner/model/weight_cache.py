@@ -58,7 +58,7 @@ def load_metadata(repo_id: str, commit: str) -> Checkpoint | None:
     if not checkpoint or checkpoint.revision != commit:
         return None
     # Earlier releases cached a decoder that has no LM head without its sentence-transformers files.
-    if POOLING not in checkpoint.config and "embed_tokens.weight" in checkpoint.tensors:
+    if POOLING not in checkpoint.config and checkpoint.is_headless:
         return None
     # Release 0.1.0 did not read hf_quant_config.json, and cached such a model before refusing it.
     is_fp8 = any(tensor.dtype == "F8_E4M3" for tensor in checkpoint.tensors.values())

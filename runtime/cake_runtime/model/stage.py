@@ -20,8 +20,8 @@ from cake_runtime.model.malloc import return_freed_memory
 from cake_runtime.model.meta_model import layer_name
 from cake_runtime.model.parallel_load import load_parts
 from cake_runtime.model.sampler import sample
-from cake_runtime.model.vision.encoder import ImageEncoder
-from cake_runtime.model.vision.tower import Tower
+from cake_runtime.model.vision.encoder import ImageEncoder, NoEncoder
+from cake_runtime.model.vision.tower import BadTower, Tower
 from cake_runtime.model.weights import Weights
 
 
@@ -124,7 +124,10 @@ class Stage:
             return backend.load(name, self.weights)
         assert self._whole_config is not None
         placement = backend.device, backend.dtype, backend.compute_dtype
-        return ImageEncoder(Tower(self._whole_config, self.weights, *placement))
+        try:
+            return ImageEncoder(Tower(self._whole_config, self.weights, *placement))
+        except BadTower as error:
+            return NoEncoder(str(error))
 
     def _keep_only(self, names: Sequence[str]) -> None:
         self._segments = {}

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from cake_planner.model.checkpoint import CONFIG, Checkpoint, TensorInfo
-from cake_planner.model.families import canonical_name, text_config
+from cake_planner.model.families import POOLING, canonical_name, text_config
 from cake_planner.model.shape import EMBEDDING, HEAD
 from cake_planner.model.vision import VISION, tower_tensors
 
@@ -26,6 +26,7 @@ Tensors = Mapping[str, TensorInfo]
 ReadSamples = Callable[[TensorInfo, list[range]], bytes]
 
 VARIANT = "the GGUF variant"
+VISION_CONFIG = "the vision tower's settings in config.json"
 MAX_SPOT_CHECKS = 16
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
 _MANY_TENSORS = 64
@@ -73,8 +74,10 @@ def tied_head(tensors: Tensors) -> TensorInfo | None:
 
 
 def config_digest(config: Mapping[str, Any]) -> str:
-    settings = {k: v for k, v in text_config(config).items() if not _NOT_COMPUTED_WITH.fullmatch(k)}
-    return _digest([json.dumps(settings, sort_keys=True).encode()])
+    settings = _computed_with(text_config(config))
+    if isinstance(pooling := settings.get(POOLING), dict):  # A release may reword the notes.
+        settings[POOLING] = pooling | {"notes": []}
+    return _json_digest(settings)
 
 
 def model_digests(checkpoint: Checkpoint) -> Identity:
@@ -82,6 +85,10 @@ def model_digests(checkpoint: Checkpoint) -> Identity:
     digests = {CONFIG: config_digest(checkpoint.config)}
     if checkpoint.revision and checkpoint.shards:
         digests[VARIANT] = _digest([checkpoint.shards[0].encode()])
+    if isinstance(tower := checkpoint.config.get("vision_config"), dict):
+        # The projector's settings lie at the top level.
+        outer = {k: v for k, v in checkpoint.config.items() if not k.endswith("_config")}
+        digests[VISION_CONFIG] = _json_digest([_computed_with(tower), _computed_with(outer)])
     return digests
 
 
@@ -121,6 +128,14 @@ def spot_digest(name: str, tensor: TensorInfo, sample: bytes) -> str:
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
     """The names whose digests differ, among those that both sides know."""
     return [name for name, digest in ours.items() if theirs.get(name, digest) != digest]
+
+
+def _computed_with(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if not _NOT_COMPUTED_WITH.fullmatch(key)}
+
+
+def _json_digest(settings: object) -> str:
+    return _digest([json.dumps(settings, sort_keys=True).encode()])
 
 
 def _samples(size: int, count: int) -> list[range]:

@@ -13,6 +13,7 @@ from cake_planner.model.vision import VISION
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.files import TensorFiles
 from cake_runtime.weights.identity import (
+    VISION_CONFIG,
     Identity,
     all_parts,
     model_digests,
@@ -38,7 +39,7 @@ class ServedIdentity:
         if not checkpoint.revision:
             self.digests |= self._sample(self._parts, lambda *_: None)
         # Masters of earlier releases compare this, and they know no vision tower.
-        text = {name: digest for name, digest in self.digests.items() if name != VISION}
+        text = {n: d for n, d in self.digests.items() if n not in (VISION, VISION_CONFIG)}
         known = json.dumps([checkpoint.revision, text], sort_keys=True)
         self.fingerprint = hashlib.sha256(known.encode()).hexdigest()[:16]
         """Equal for masters of the same commit and variant, or of copies of the same folder."""

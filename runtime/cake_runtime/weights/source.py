@@ -15,6 +15,7 @@ from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.files import TensorFiles
 from cake_runtime.weights.identity import (
     VARIANT,
+    VISION_CONFIG,
     Identity,
     all_parts,
     differences,
@@ -63,7 +64,8 @@ class CheckpointWeights:
 
     def verify(self, parts: Collection[str], expected: Mapping[str, str]) -> None:
         """Raises unless the config and these fetched parts have the digests that are expected."""
-        ours = {name: self.identity.get(name, "") for name in (CONFIG, *parts)}
+        configs = (CONFIG, VISION_CONFIG) if VISION in parts else (CONFIG,)
+        ours = {name: self.identity.get(name, "") for name in (*configs, *parts)}
         ours |= {VARIANT: self.identity[VARIANT]} if VARIANT in self.identity else {}
         ours |= {
             name: self._spot_digest(name)

@@ -24,6 +24,9 @@ def check_assignment(assign: Assignment, shape: ModelShape) -> None:
     require(assign.window_blocks < assign.blocks < 2**26, "its number of blocks is out of range")
     require(workload.concurrency > 0, "its concurrency is out of range")
     require(0 < assign.batch_tokens <= MAX_GPU_BATCH_TOKENS, "its token budget is out of range")
+    # An encoder looks its positions up in a table.
+    fits = not shape.is_encoder or workload.context <= shape.max_context
+    require(fits, "its context is out of range")
     following = 0
     for hop in assign.hops:
         first, last = hop.layers.first, hop.layers.last

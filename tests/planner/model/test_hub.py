@@ -202,3 +202,12 @@ def test_a_vision_models_folder_from_an_earlier_release_gets_its_processor(hub):
     assert small_files(REPO, COMMIT, TOKENIZER_FILES) == folder
     hub.listing = listing
     assert (small_files(REPO, COMMIT, TOKENIZER_FILES) / "preprocessor_config.json").exists()
+
+
+def test_a_vision_model_without_a_processor_is_not_downloaded_again(hub):
+    (hub.folder / "config.json").write_text('{"vision_config": {}}')
+    (hub.folder / "tokenizer.json").write_text("{}")
+    folder = small_files(REPO, COMMIT, TOKENIZER_FILES)
+    hub.reads.clear()
+    assert small_files(REPO, COMMIT, TOKENIZER_FILES) == folder
+    assert not hub.reads

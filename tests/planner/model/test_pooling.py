@@ -19,6 +19,7 @@ from cake_planner.model.pooling import POOLING, PoolingSettings, pooling_setting
 from cake_planner.model.pooling_files import settings_files
 from cake_planner.model.shape import Inspection, model_shape
 from cake_planner.model.tensor_parallel import check_divisible
+from cake_runtime.weights.identity import config_digest
 from tests.planner.hub import COMMIT, REPO, serving
 from tests.planner.samples import TINY, shape_of, write_model
 from tests.runtime.tiny_pooling import save_embedder, save_reranker
@@ -95,6 +96,51 @@ def test_a_language_model_with_modules_that_do_not_pool_still_generates(tmp_path
 
 
 @pytest.mark.parametrize(
+    ("listed", "config", "words"),
+    [
+        ({"not": "a list"}, {}, "modules.json"),
+        (modules("Transformer", "Pooling", "LayerNorm"), {}, "LayerNorm"),
+        (modules("Transformer", "Pooling", "Dense"), {}, "pickled"),
+        (modules("Transformer", "Pooling"), {"is_causal": False}, "bidirectional"),
+    ],
+)
+def test_a_language_model_generates_if_its_modules_are_not_served(tmp_path, listed, config, words):
+    write_model(tmp_path, TINY | {"architectures": ["LlamaForCausalLM"]} | config)
+    before = config_digest(read_folder(tmp_path).config)
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / POOL).write_text('{"pooling_mode": "lasttoken"}')
+    (tmp_path / "modules.json").write_text(json.dumps(listed))
+    shape = shape_in(tmp_path)
+    assert shape.pooling is None
+    assert words in shape.notes[0]
+    assert config_digest(read_folder(tmp_path).config) == before
+
+
+def test_an_embedder_without_its_modules_does_not_pass_for_a_language_model(copy_of):
+    ((folder := copy_of("decoder")) / "modules.json").unlink()
+    with pytest.raises(CakeError, match="without an LM head"):
+        shape_in(folder)
+    edit(folder, "config.json", {"architectures": ["Qwen3Model"]})
+    assert "no chat template" in shape_in(folder).notes[0]
+
+
+def test_the_wording_of_a_note_is_no_part_of_a_models_identity(saved):
+    config = read_folder(saved / "encoder").config
+
+    def digest(**changes):
+        return config_digest(config | {POOLING: config[POOLING] | changes})
+
+    assert digest(mode="max") != digest() == digest(notes=["reworded"])
+
+
+def test_a_dense_module_that_gives_a_score_does_not_pass_for_an_embedder(copy_of):
+    edit(folder := copy_of("encoder"), POOL, {"module_output_name": "scores"})
+    edit(folder, "modules.json", modules("Transformer", "Pooling", "Dense"))
+    with pytest.raises(CakeError, match="module_output_name"):
+        shape_in(folder)
+
+
+@pytest.mark.parametrize(
     ("model", "file", "change", "words"),
     [
         ("encoder", POOL, {"pooling_mode": "weightedmean"}, "weightedmean"),
@@ -106,6 +152,7 @@ def test_a_language_model_with_modules_that_do_not_pool_still_generates(tmp_path
         ("encoder", TRANSFORMER, {"query_length": 32}, "query_length"),
         ("encoder", TRANSFORMER, {"modality_config": {"message": {}}}, "chat template"),
         ("encoder", "modules.json", modules("Transformer", "SpladePooling"), "SpladePooling"),
+        ("encoder", "modules.json", modules("Transformer"), "no Pooling module"),
         ("encoder", "modules.json", modules("Pooling", "Transformer"), "order"),
         ("encoder", "modules.json", modules("Transformer", "Pooling", "Dense"), "pickled"),
         (

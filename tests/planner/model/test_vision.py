@@ -41,6 +41,7 @@ def test_the_tower_is_sized_from_its_tensors_and_config():
         (checkpoint({"dtype": "I8"}), "quantised"),
         (checkpoint(model_type="llama4"), "'llama4' is not served"),
         (checkpoint(vision_config={"patch_size": 0}), "malformed"),
+        (checkpoint(vision_config={"patch_size": 60000}), "malformed"),
         (checkpoint(vision_config="siglip"), "malformed"),
         (checkpoint(model_type="gemma3", vision_config={"image_size": 9000}), "patches"),
         (checkpoint(model_type="gemma3", vision_config={"image_size": 2}), "patches"),

@@ -200,3 +200,18 @@ def test_packed_attention_equals_a_masked_one(attention, window):
     scores = torch.einsum("qhd,khd->hqk", query, key).mul(0.3).masked_fill(~seen, -torch.inf)
     wanted = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
     assert_allclose(attention(lengths)(query, key, value, 0.3, window), wanted, atol=1e-5)
+
+
+def test_grouping_less_than_doubles_the_keys_and_masks_only_where_it_must(monkeypatch):
+    calls = []
+
+    def attend(queries, keys, _values, mask, scale):
+        calls.append((keys.shape[0] * keys.shape[2], mask))
+        return queries
+
+    monkeypatch.setattr("cake_runtime.model.pooling.attention.scaled_dot_product_attention", attend)
+    lengths = [130, *[2] * 500]  # The first one's last tile has two queries, and 66 keys.
+    rows = torch.zeros(sum(lengths), 1, 1)
+    GroupedAttention(lengths)(rows, rows, rows, 1, 65)
+    assert sum(keys for keys, _ in calls) < 2 * sum(lengths)
+    assert calls[-1][1] is None

@@ -1,6 +1,7 @@
 """The vision tower is a part like any other, but only for a stage that takes images."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -46,3 +47,15 @@ def test_the_fingerprint_is_that_of_the_text_model(copy_with):
     assert ServedIdentity(*whole).fingerprint == ServedIdentity(*text).fingerprint
     with pytest.raises(CakeError, match="lacks the vision tower"):
         CheckpointWeights(*text).fetch([VISION])
+
+
+def test_other_settings_of_the_tower_are_refused_only_where_it_is_needed(copy_with):
+    folder, checkpoint = copy_with(lambda x: x)
+    tower = checkpoint.config["vision_config"] | {"hidden_act": "relu"}
+    other = replace(checkpoint, config=checkpoint.config | {"vision_config": tower})
+    served, weights = ServedIdentity(folder, checkpoint), CheckpointWeights(folder, other)
+    assert ServedIdentity(folder, other).fingerprint == served.fingerprint
+    weights.fetch([LAYER, VISION])
+    weights.verify([LAYER], served.digests)
+    with pytest.raises(CakeError, match="in the vision tower's settings"):
+        weights.verify([LAYER, VISION], served.digests)

@@ -78,3 +78,10 @@ def test_an_encoder_takes_whole_inputs_and_gives_no_tokens():
     for changes in {"start": 1}, {"blocks": [0]}, {"samples": 2}, {"scoring": PromptScoring([1])}:
         with pytest.raises(BadFrame):
             check(TEXT, encoder, **{"start": 0, "blocks": []} | changes)
+
+
+def test_an_encoders_context_ends_with_its_table_of_positions():
+    pooling, context = PoolingShape("embed", 1, encoder=True), TEXT.workload.context
+    check_assignment(TEXT, structs.replace(SHAPE, pooling=pooling, max_context=context))
+    with pytest.raises(BadFrame, match="its context"):
+        check_assignment(TEXT, structs.replace(SHAPE, pooling=pooling, max_context=context - 1))

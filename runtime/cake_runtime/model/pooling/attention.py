@@ -31,7 +31,8 @@ class _Group(NamedTuple):
 
     queries: Tensor
     keys: Tensor
-    mask: Tensor
+    mask: Tensor | None
+    """None if nothing is hidden, which lets flash attention run."""
 
 
 class PackedAttention:
@@ -93,17 +94,18 @@ class GroupedAttention(PackedAttention):
 
     def _plan(self, window: int | None, device: torch.device) -> tuple[list[_Group], Tensor]:
         """Returns the groups, and where each of the batch's rows lies in their joined results."""
-        by_size: dict[int, list[_Tile]] = defaultdict(list)
+        by_size: dict[tuple[int, ...], list[_Tile]] = defaultdict(list)
         for length, end in zip(self._lengths, accumulate(self._lengths), strict=True):
             for tile in _tiles(range(end - length, end), window):
-                by_size[(len(tile.queries) - 1).bit_length()].append(tile)
+                by_size[tuple((len(rows) - 1).bit_length() for rows in tile)].append(tile)
         groups, order, joined = [], torch.empty(sum(self._lengths), dtype=torch.long), 0
         for tiles in by_size.values():
             (queries, is_query), (keys, is_key) = map(_filled, zip(*tiles, strict=True))
             mask = is_key[:, None] & _is_near(queries, keys, window) if window else is_key[:, None]
             order[queries[is_query]] = joined + is_query.flatten().nonzero()[:, 0]
             joined += queries.numel()
-            groups.append(_Group(*(x.to(device) for x in (queries, keys, mask[:, None]))))
+            needed = None if mask.all() else mask[:, None].to(device)
+            groups.append(_Group(queries.to(device), keys.to(device), needed))
         return groups, order.to(device)
 
 

@@ -67,6 +67,17 @@ class ImageEncoder:
                 yield span, encoded
 
 
+class NoEncoder:
+    """Takes the place of a tower that cannot be loaded, so that the model still serves text."""
+
+    def __init__(self, cause: str) -> None:
+        self._message = f"this model takes no images: {cause}"
+        log.warning("This model takes no images: %s", cause)
+
+    def features(self, chunks: Sequence[Chunk]) -> None:
+        raise ChunkFailed(self._message, next(i for i, chunk in enumerate(chunks) if chunk.images))
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, BadImage):
         return f"an image cannot be read: {error}"

@@ -9,7 +9,6 @@ from torch.nn import functional
 from torch.nn.attention import sdpa_kernel
 from transformers import AutoConfig, AutoModel
 
-from cake_planner.errors import CakeError
 from cake_planner.model.vision_limits import TILE_PATCHES, TILED, VISION
 from cake_runtime.model.attention import SDPA_KERNELS
 from cake_runtime.model.vision.inputs import TowerInput
@@ -17,6 +16,10 @@ from cake_runtime.model.weights import Weights
 
 _NOT_BUILT = "quantization_config", "audio_config"
 _TEXT_MODELS = "language_model", "text_model"
+
+
+class BadTower(Exception):
+    """The checkpoint's config and tensors do not make a tower."""
 
 
 class Tower:
@@ -29,7 +32,14 @@ class Tower:
         compute_dtype: torch.dtype,
     ) -> None:
         """`config` is the checkpoint's whole config.json. `dtype` is that of the matrices."""
-        self._model = _build(config)
+        try:
+            self._model = _build(config)
+        except Exception as error:  # The exception's type depends on the faulty field.
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise BadTower(
+                f"transformers cannot build the vision tower of this config.json ({cause:.300}); "
+                "restore the original file, or upgrade transformers"
+            ) from None
         self.config: Any = self._model.config
         self.device, self._dtype = device, compute_dtype
         _check(self._model, weights)
@@ -83,22 +93,13 @@ class _WideningLinear(nn.Module):
 
 def _build(config: Mapping[str, Any]) -> Any:
     """Builds the model on the meta device. Only what no checkpoint stores is real."""
-
-    try:
-        with torch.device("meta"):
-            model = AutoModel.from_config(
-                AutoConfig.for_model(**_loadable(config)),
-                attn_implementation="sdpa",
-                dtype=torch.float32,
-                trust_remote_code=False,
-            )
-    except Exception as error:  # The exception's type depends on the faulty field.
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise CakeError(
-            f"transformers cannot build the vision tower of this config.json ({cause}); restore "
-            "the original file, upgrade transformers, or use --no-images",
-            "InvalidModel",
-        ) from None
+    with torch.device("meta"):
+        model = AutoModel.from_config(
+            AutoConfig.for_model(**_loadable(config)),
+            attn_implementation="sdpa",
+            dtype=torch.float32,
+            trust_remote_code=False,
+        )
     for name in _TEXT_MODELS:
         if hasattr(model, name):
             setattr(model, name, None)
@@ -124,9 +125,8 @@ def _check(model: nn.Module, weights: Weights) -> None:
     for path, tensor in model.state_dict().items():
         if (found := weights.shape(f"{VISION}.{path}")) != tensor.shape:
             has = "lacks it" if found is None else f"has {list(found)}"
-            raise CakeError(
+            raise BadTower(
                 f"config.json calls for the vision tower's tensor {path} of shape "
                 f"{list(tensor.shape)}, but the checkpoint {has}; use the config and the weights "
-                "of one model, or use --no-images",
-                "InvalidModel",
+                "of one model"
             )

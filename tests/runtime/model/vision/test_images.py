@@ -10,7 +10,6 @@ import torch
 from safetensors.numpy import load, save
 from safetensors.torch import load_file, save_file
 
-from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import read_folder
 from cake_planner.model.vision import VISION, vision_shape
 from cake_runtime.batch import Chunk, ChunkFailed
@@ -131,11 +130,27 @@ def test_a_tower_in_fp8_is_expanded(tmp_path):
     assert_served(tmp_path, model, "qwen3_vl")
 
 
-def test_a_missing_tensor_is_named(tmp_path):
+def assert_serves_only_text(folder, words):
+    ((stage, layers),), text = cases.stages_of(folder, plain, ["0"]), Chunk([9], 0, [0])
+    image = cases.prompt_of("smolvlm", (0, 0, 0)).chunks(99, [1, 2], 1)
+    with pytest.raises(ChunkFailed, match=words) as failure:
+        stage.forward(layers, [text, *image], None)
+    assert failure.value.index == 1
+    assert stage.forward(layers, [text], None).isfinite().all()
+
+
+def test_a_tower_that_cannot_be_built_leaves_the_text_served(tmp_path):
+    save_vision_model("smolvlm", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["vision_config"]["hidden_act"] = "unknown"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_serves_only_text(tmp_path, "cannot build .*unknown")
+
+
+def test_a_tower_that_lacks_a_tensor_leaves_the_text_served(tmp_path):
     save_vision_model("smolvlm", tmp_path)
     rewrite(tmp_path, lambda all: {n: x for n, x in all.items() if "connector" not in n})
-    with pytest.raises(CakeError, match=r"connector.modality_projection.proj.weight .* lacks it"):
-        cases.stages_of(tmp_path, plain, ["0"])
+    assert_serves_only_text(tmp_path, r"connector.modality_projection.proj.weight .* lacks it")
 
 
 def moved(position):

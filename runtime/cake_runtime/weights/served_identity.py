@@ -9,11 +9,9 @@ from dataclasses import replace
 
 from cake_planner.errors import CakeError
 from cake_planner.model.checkpoint import Checkpoint
-from cake_planner.model.vision import VISION
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.files import TensorFiles
 from cake_runtime.weights.identity import (
-    VISION_CONFIG,
     Identity,
     all_parts,
     model_digests,
@@ -38,9 +36,7 @@ class ServedIdentity:
         self.digests: Identity = model_digests(checkpoint)
         if not checkpoint.revision:
             self.digests |= self._sample(self._parts, lambda *_: None)
-        # Masters of earlier releases compare this, and they know no vision tower.
-        text = {n: d for n, d in self.digests.items() if n not in (VISION, VISION_CONFIG)}
-        known = json.dumps([checkpoint.revision, text], sort_keys=True)
+        known = json.dumps([checkpoint.revision, self.digests], sort_keys=True)
         self.fingerprint = hashlib.sha256(known.encode()).hexdigest()[:16]
         """Equal for masters of the same commit and variant, or of copies of the same folder."""
 

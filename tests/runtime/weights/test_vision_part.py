@@ -42,11 +42,14 @@ def test_another_tower_is_refused_only_where_it_is_needed(copy_with):
         weights.verify([LAYER, VISION], served.digests)
 
 
-def test_the_fingerprint_is_that_of_the_text_model(copy_with):
-    whole, text = copy_with(lambda x: x), copy_with(lambda _: None)
-    assert ServedIdentity(*whole).fingerprint == ServedIdentity(*text).fingerprint
+def test_a_reply_cannot_resume_on_another_tower(copy_with):
+    one, same, other = (ServedIdentity(*copy_with(lambda x, n=n: x + n)) for n in (0, 0, 1))
+    assert one.fingerprint == same.fingerprint != other.fingerprint
+
+
+def test_a_copy_without_the_tower_says_so(copy_with):
     with pytest.raises(CakeError, match="lacks the vision tower"):
-        CheckpointWeights(*text).fetch([VISION])
+        CheckpointWeights(*copy_with(lambda _: None)).fetch([VISION])
 
 
 def test_other_settings_of_the_tower_are_refused_only_where_it_is_needed(copy_with):
@@ -54,7 +57,7 @@ def test_other_settings_of_the_tower_are_refused_only_where_it_is_needed(copy_wi
     tower = checkpoint.config["vision_config"] | {"hidden_act": "relu"}
     other = replace(checkpoint, config=checkpoint.config | {"vision_config": tower})
     served, weights = ServedIdentity(folder, checkpoint), CheckpointWeights(folder, other)
-    assert ServedIdentity(folder, other).fingerprint == served.fingerprint
+    assert ServedIdentity(folder, other).fingerprint != served.fingerprint
     weights.fetch([LAYER, VISION])
     weights.verify([LAYER], served.digests)
     with pytest.raises(CakeError, match="in the vision tower's settings"):

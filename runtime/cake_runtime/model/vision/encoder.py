@@ -38,6 +38,8 @@ class ImageEncoder:
             try:
                 pieces += (_within(chunk, row, *pair) for pair in self._encode(chunk.images))
             except Exception as error:
+                if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
+                    raise  # It may last, so the runner must see it and check the GPU.
                 raise ChunkFailed(_cause(error), index) from None
             row += len(chunk.tokens)
         if not any(len(piece.rows) for piece in pieces):

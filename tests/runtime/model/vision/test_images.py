@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cache
+from unittest.mock import Mock
 
 import numpy
 import pytest
@@ -211,4 +212,11 @@ def test_a_failure_in_the_tower_names_its_chunk(first_stage, monkeypatch, size, 
     stage, layers = first_stage("gemma3")
     monkeypatch.setattr(Tower, "encode", lambda *_: torch.empty(size, dtype=torch.uint8))
     with pytest.raises(ChunkFailed, match=words):
+        stage.forward(layers, [*cases.prompt_of("gemma3", (0, 0, 9)).chunks(99, [1, 2], 1)], None)
+
+
+def test_a_failure_of_the_gpu_is_not_blamed_on_the_image(first_stage, monkeypatch):
+    stage, layers = first_stage("gemma3")
+    monkeypatch.setattr(Tower, "encode", Mock(side_effect=torch.AcceleratorError("CUDA error")))
+    with pytest.raises(torch.AcceleratorError):
         stage.forward(layers, [*cases.prompt_of("gemma3", (0, 0, 9)).chunks(99, [1, 2], 1)], None)

@@ -38,6 +38,8 @@ class ImageEncoder:
             try:
                 pieces += (_within(chunk, row, *pair) for pair in self._encode(chunk.images))
             except Exception as error:
+                if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
+                    raise  # It may last, so the runner must see it and check the GPU.
                 raise ChunkFailed(_cause(error), index) from None
             row += len(chunk.tokens)
         if not any(len(piece.rows) for piece in pieces):
@@ -65,6 +67,17 @@ class ImageEncoder:
                 require(finite, "its features are not finite; use --dtype bfloat16 or float32")
                 self._recent[span.digest] = encoded = _Encoded(features, own.is_feature)
                 yield span, encoded
+
+
+class NoEncoder:
+    """Takes the place of a tower that cannot be loaded, so that the model still serves text."""
+
+    def __init__(self, cause: str) -> None:
+        self._message = f"this model takes no images: {cause}"
+        log.warning("This model takes no images: %s", cause)
+
+    def features(self, chunks: Sequence[Chunk]) -> None:
+        raise ChunkFailed(self._message, next(i for i, chunk in enumerate(chunks) if chunk.images))
 
 
 def _cause(error: Exception) -> str:

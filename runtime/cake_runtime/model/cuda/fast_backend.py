@@ -105,7 +105,9 @@ class FastBackend(Backend):
             segment = super().segment(parts, layers, blocks, slots, window_blocks)
         mixtures = [mlp for i in layers.indices for mlp in _mixtures(parts[layer_name(i)])]
         self._warm_up(segment, [mlp for mlp in mixtures if not is_offloaded(mlp)])
-        if FastPath.GRAPHS not in self.paths or any(map(is_offloaded, mixtures)):
+        # A graph cannot wait for the host, as offloaded experts and adapters in plain torch do.
+        waits = any(map(is_offloaded, mixtures)) or (self._has_adapters and LORA in self.lost_paths)
+        if FastPath.GRAPHS not in self.paths or waits:
             return segment
         cause = "the checkpoint stores the experts of one layer in different ways"
         if all(map(experts.is_stacked, mixtures)):

@@ -26,6 +26,7 @@ def test_two_adapters_and_the_base_equal_the_merged_models(paths, replays):
     assert (backend.add_lora, backend.lost_paths, len(replays)) == (lora.add_lora, {}, 1)
 
 
-def test_a_wrong_kernel_gives_way_to_plain_torch(monkeypatch):
+def test_a_wrong_kernel_gives_way_to_plain_torch_which_no_graph_can_capture(monkeypatch, replays):
     monkeypatch.setattr(lora, "add_lora", lambda *_: None)
-    assert "differs from plain torch" in served(FUSED).lost_paths[LORA]
+    assert "differs from plain torch" in served({*FUSED, FastPath.GRAPHS}).lost_paths[LORA]
+    assert not replays

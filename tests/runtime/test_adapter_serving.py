@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import threading
 from functools import partial
 
 import openai
@@ -158,6 +159,38 @@ async def test_a_stream_keeps_its_adapter_through_a_failover_though_its_files_ha
             scores += own.content
     assert (len(scores), rig.pipeline.failovers) == (200, 1)
     assert largest_error(scores, references["uneven"]) < 1e-3
+
+
+@pytest.mark.parametrize("event", ["a new split", "a lost worker", "a new master"])
+async def test_a_load_that_is_interrupted_inside_an_adapter_begins_again(
+    rig, serve, base, references, monkeypatch, event
+):
+    stalled, go_on, stream = threading.Event(), threading.Event(), StoredLayer.stream
+
+    def stalling(layer, span):
+        if not stalled.is_set():
+            stalled.set()
+            go_on.wait(60)
+        return stream(layer, span)
+
+    monkeypatch.setattr(StoredLayer, "stream", stalling)
+    starting = asyncio.create_task(serve("dpo", "uneven"))
+    try:
+        await until(stalled.is_set)
+        if event == "a new split":
+            rig.write_split({"b": "0", "a": "1"})
+        elif event == "a lost worker":
+            await rig.stop_worker("b")
+            await rig.start_worker("b", OwnDevice(base, None, "cpu"))
+        else:
+            starting.cancel()
+            await rig.stop_master()
+            starting = serve("uneven", "dpo")
+        await starting
+    finally:
+        go_on.set()
+    for name in "dpo", "uneven", "tested":
+        check(await ask(rig.client, name), references)
 
 
 async def test_a_new_master_adds_an_adapter_and_nothing_else_is_loaded(

@@ -143,7 +143,13 @@ def _read(source: str) -> tuple[str, Checkpoint]:
             f"{source} does not exist; name a folder, or a Hub id as ORG/NAME or ORG/NAME@REVISION",
             "ModelNotFound",
         )
-    return repository, _read_hub(repository, revision or "main")
+    try:
+        return repository, _read_hub(repository, revision or "main")
+    except CakeError as error:
+        if revision or not Path(repository).parent.is_dir():
+            raise
+        cause = f"there is no folder {source}, so it was taken for a Hub id: {error}"
+        raise CakeError(cause, error.reason) from None
 
 
 def _read_folder(path: Path) -> Checkpoint:

@@ -1,5 +1,7 @@
 """The LoRA adapters' weights that a worker has fetched. They outlast a master, as layers do."""
 
+import logging
+import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -8,9 +10,12 @@ import torch
 from cake_planner.errors import CakeError
 from cake_runtime.link.messages import AdapterLayer
 from cake_runtime.model.lora import Adapter, LoraWeights
+from cake_runtime.throttled_log import ThrottledLog
 from cake_runtime.weights.adapters import layer_digest
 from cake_runtime.weights.fetch import OnProgress
 from cake_runtime.weights.origins import ByteRange, Origin
+
+_warnings = ThrottledLog(logging.getLogger(__name__))
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -39,7 +44,7 @@ class AdapterStore:
                     "an adapter's weights do not have the digest that the master names; restart it",
                     "InvalidAdapter",
                 )
-            self._layers[layer.digest] = _weights(layer, data)
+            self._layers[layer.digest] = on_disk(_weights(layer, data))
 
     def keep_only(self, shares: Shares) -> None:
         wanted = {layer.digest for share in shares for layer in share}
@@ -52,6 +57,30 @@ class AdapterStore:
         for key in set(keys) - self._joined.keys():
             self._joined[key] = {name: w for d in key for name, w in self._layers[d].items()}
         return [self._joined[key] for key in keys]
+
+
+def on_disk(adapter: Adapter) -> Adapter:
+    """The same weights, mapped from a file without a name, because no plan counts their memory.
+
+    A stage computes with a copy of its own, and reads these again only to change its adapters.
+    """
+    if not (matrices := [matrix for pair in adapter.values() for matrix in pair]):
+        return adapter
+    sizes = [matrix.numel() for matrix in matrices]
+    try:
+        with tempfile.NamedTemporaryFile() as file:
+            file.writelines(matrix.contiguous().numpy().data for matrix in matrices)
+            file.flush()
+            # Python's mmap would hold a file descriptor for each layer of each adapter.
+            mapped = torch.from_file(file.name, size=sum(sizes), dtype=torch.float32)
+    except (OSError, RuntimeError) as error:
+        _warnings.warning(
+            "A copy of the adapters stays in memory; set TMPDIR to a folder with room for it "
+            f"({getattr(error, 'strerror', None) or 'a file there cannot be mapped'})"
+        )
+        return adapter
+    parts = iter(mapped.split(sizes))
+    return {name: LoraWeights(*(next(parts).view_as(m) for m in w)) for name, w in adapter.items()}
 
 
 def _weights(layer: AdapterLayer, data: bytearray) -> Adapter:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -199,6 +200,14 @@ def test_mistaken_flags_and_files_say_what_to_do(base, adapter, tmp_path):
         read_model(adapter)
 
 
+def test_a_mistyped_folder_that_looks_like_a_hub_id_is_named(base, tmp_path, monkeypatch):
+    (tmp_path / "adapters").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CakeError, match="there is no folder adapters/sqll, so it was taken for"):
+        config_of(base, "adapters/sqll")
+
+
 def test_an_adapter_beside_the_weights_is_served_or_noted(base, adapter, tmp_path):
     both = str(shutil.copytree(adapter, shutil.copytree(base, tmp_path / "m"), dirs_exist_ok=True))
     assert f"--adapter NAME={both}" in config_of(both, adapter).notes[0]
@@ -259,6 +268,27 @@ def test_the_memory_that_is_set_aside_holds_the_padded_stacks(model, base, tmp_p
     loras = stage.backend.with_adapters(stage._parts, fetched(config))["model.layers.0"].loras
     numbers = sum(lora.a.numel() + lora.b.numel() for lora in (loras.qkv, loras.up))
     assert config.workload.adapter_weights == numbers
+
+
+def test_a_worker_keeps_its_copy_on_disk_until_it_is_dropped(base, adapter, tmp_path, monkeypatch):
+    def files():
+        return Path("/proc/self/maps").read_text().count(str(tmp_path))
+
+    config = config_of(base, adapter)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    held = fetched(config)
+    assert (files(), list(tmp_path.iterdir())) == (4, [])
+    del held
+    assert files() == 0
+
+
+def test_a_worker_without_a_temporary_folder_keeps_its_copy_in_memory(
+    model, base, adapter, tmp_path, monkeypatch, caplog
+):
+    config, wanted = config_of(base, adapter), merged(model, adapter)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    check_updates(*fetched(config), model, wanted)
+    assert caplog.text.count("set TMPDIR") == 1
 
 
 def test_a_worker_refuses_adapters_that_differ_from_their_description(base, adapter):

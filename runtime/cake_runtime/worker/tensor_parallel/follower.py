@@ -13,6 +13,7 @@ from cake_runtime.model.formats.gguf_weights import GgufWeights
 from cake_runtime.model.lora import Adapter
 from cake_runtime.model.meta_model import MetaModel
 from cake_runtime.model.stage import Stage
+from cake_runtime.worker.adapter_store import on_disk
 from cake_runtime.worker.device import device_report
 from cake_runtime.worker.executor import failure_of
 from cake_runtime.worker.tensor_parallel import commands
@@ -76,13 +77,15 @@ class _Follower:
                 return self._hold(command)
             case commands.Release(keep) if self._stage:
                 self._stage.release(keep)
+                self._adapters = []
         return None
 
     def _hold(self, hold: commands.Hold) -> dict[str, str]:
         stage, config, gguf = self._stage, self._config, architecture_of(self._config)
         assert stage is not None
         if hold.adapters is not None:
-            self._adapters = hold.adapters
+            self._adapters = [on_disk(adapter) for adapter in hold.adapters]
+            hold.adapters.clear()  # The command is kept until the next one has come.
         stage.weights = (
             GgufWeights(hold.weights, gguf, config) if gguf else open_weights(hold.weights, config)
         )

@@ -137,6 +137,7 @@ class _LeadingStage(Stage):
             raise
 
     def release(self, keep: Sequence[str] = ()) -> None:
+        self._sent = None
         self._followers.call(commands.Release([*keep]), partial(super().release, keep))
 
     def forward(self, layers: LayerRange, chunks: Sequence[Chunk], hidden: Tensor | None) -> Tensor:

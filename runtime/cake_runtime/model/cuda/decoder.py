@@ -95,9 +95,17 @@ class DecoderSegment:
         qkv = self._parts(block.qkv, layer.loras.qkv, inputs, batch)
         norms = block.query_norm, block.key_norm
         places = batch.positions, paged_for(kv_cache, batch, block.window).slot_mapping
-        rest = batch.long_rope, inputs.dtype, block.value_norm, block.keys_as_values
         query = rope.rotate_and_store(
-            qkv, norms, block.rope, *places, kv_cache, *rest, rope_positions=batch.rope_positions
+            qkv,
+            norms,
+            block.rope,
+            *places,
+            kv_cache,
+            batch.long_rope,
+            inputs.dtype,
+            block.value_norm,
+            block.keys_as_values,
+            rope_positions=batch.rope_positions,
         )
         options = block.scale, block.window, block.soft_cap, block.sinks
         if block.causal and batch.last_keys is not None:

@@ -130,7 +130,7 @@ class Stage:
             return NoEncoder(str(error))
 
     def _keep_only(self, names: Sequence[str]) -> None:
-        self._segments = {}
+        self._segments, self._adapters = {}, ()
         self._parts = {name: part for name, part in self._parts.items() if name in names}
         gc.collect()
         return_freed_memory()

@@ -50,6 +50,7 @@ VOCABULARY_FILES = (
     "tokenizer.model",
     "vocab.json",
     "tiktoken.model",
+    "vocab.txt",
 )
 """A tokenizer can be built from any one of these."""
 PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"

@@ -274,7 +274,7 @@ class MasterOptions:
         bool | None,
         _serving(
             "Let the KV cache take all the memory that is left on an idle GPU. "
-            "[default: only with one model]"
+            "[default: only with one model, which generates text]"
         ),
     ] = None
     expert_offload: Annotated[

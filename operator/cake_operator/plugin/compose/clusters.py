@@ -19,7 +19,8 @@ from cake_planner.errors import CakeError
 from cake_planner.schema.spec import is_hub_id
 
 _SWITCH = re.compile(
-    "--(no-.*|cpu|eager|expert-offload|prefix-cache|(pipelined-)?speculation|discovery|strict)"
+    "--(no-.*|cpu|eager|expert-offload|prefix-cache|(pipelined-)?speculation|discovery|strict"
+    "|fill-memory|images|local-draft)"
 )
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _MODEL_FLAGS = {"--model", "--revision", "--dtype"}

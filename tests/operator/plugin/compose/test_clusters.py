@@ -1,6 +1,9 @@
 import pytest
+import typer
 
+from cake_operator.plugin.compose import clusters
 from cake_planner.errors import CakeError
+from cake_runtime.__main__ import _commands
 
 TWO_MODELS = """
 services:
@@ -81,3 +84,11 @@ def test_a_model_on_a_volume(imported, mount, volume):
 def test_a_model_inside_the_image_is_refused(imported):
     with pytest.raises(CakeError, match="neither a Hub id nor a folder on a volume"):
         imported("services: {m: {image: cake, command: master --model /q}}")
+
+
+@pytest.mark.parametrize("command", ["serve", "master", "worker", "run"])
+def test_no_switch_of_cake_is_taken_to_have_a_value(command):
+    options = typer.main.get_command(_commands()).commands[command].params
+    switches = [o for o in options if getattr(o, "is_flag", False) and not o.hidden]
+    names = [name for o in switches for name in o.opts + o.secondary_opts if name.startswith("--")]
+    assert names and [name for name in names if not clusters._SWITCH.fullmatch(name)] == []

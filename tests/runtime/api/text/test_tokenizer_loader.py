@@ -17,6 +17,7 @@ from cake_planner.model.hub import read_hub
 from cake_runtime.api.text.gguf_tokenizer import SPLITS
 from cake_runtime.api.text.grammars.output_grammar import OutputGrammar
 from cake_runtime.api.text.tokenizer import Tokenizer
+from cake_runtime.api.text.tokenizer_loader import load_tokenizer
 from tests.planner.hub import REPO, serving
 from tests.planner.samples import TINY, write_model
 
@@ -67,6 +68,14 @@ def test_tokenizer_json_comes_before_tekken_json(folder, smollm):
     (folder / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
     tokenizer = Tokenizer(str(folder), read_folder(folder))
     assert tokenizer.decode(tokenizer.prompt(CHAT, 512)) == "Be brief."
+
+
+def test_berts_vocab_txt_is_enough(folder):
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ncat\n##s\n")
+    checkpoint = read_folder(folder)
+    (folder / "config.json").write_text('{"model_type": "bert"}')
+    tokenizer, _ = load_tokenizer(str(folder), checkpoint)
+    assert tokenizer.encode("Cats") == [2, 5, 6, 3]
 
 
 def test_kimis_tiktoken_model_is_read_without_its_code(folder):

@@ -204,13 +204,18 @@ class SplitSearch:
                 rankings.append([host for host in ranking if host.layer_time <= floor])
         if any(host.delay for host in hosts):
             rankings += [sorted(ranking, key=lambda host: host.delay) for ranking in rankings]
-        # Beside a vision tower, perhaps none of the fastest can be the first stage.
+        # Beside a vision tower, perhaps none of the fastest can be the first stage. A slower one
+        # then leads, and is also tried with its fewest layers, so that faster ones take the rest.
+        whole: dict[Candidate, Candidate] = {}
         if hosts and not hosts[0].as_first and (first := next(filter(_can_lead, hosts), None)):
-            rankings += [[first, *(h for h in ranking if h is not first)] for ranking in rankings]
+            whole[first.within(first.least_first * first.layer_time, self.layers)] = first
+            others = [[host for host in ranking if host is not first] for ranking in rankings]
+            rankings += [[lead, *ranking] for lead in (first, *whole) for ranking in others]
         drafting = [host for host in hosts if host.has_draft]
         rankings = [drafting + [h for h in ranking if not h.has_draft] for ranking in rankings]
         for leaders in {tuple(ranking[: self.layers]) for ranking in rankings}:
-            yield from self._shortest_fit(leaders)
+            for order in self._shortest_fit(leaders):
+                yield [whole.get(host, host) for host in order]
         if self.min_stages == 1:
             yield from ([host] for host in hosts if host.alone)
 

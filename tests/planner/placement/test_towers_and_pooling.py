@@ -117,3 +117,12 @@ def test_an_embedder_is_promised_no_faster_stream_and_refuses_ranks():
     assert not plan_cluster(parse_spec(spec), EMBEDDER, nodes, name="embed").hints
     with pytest.raises(CakeError, match="tensor parallelism cannot divide an embedding"):
         planned(EMBEDDER, 24576, placement={"tensorParallel": 2})
+
+
+def test_a_slow_device_that_alone_holds_the_tower_gets_few_layers_in_a_large_fleet():
+    shape = structs.replace(BIG, vision=VisionShape(8 * GIB, 0, layers=4))
+    load = replace(memory.workload(shape), images=True)
+    fast = [gpu(f"n{index}", 16 + index / 100, 3000) for index in range(20)]
+    result = plan(shape, load, [*fast, gpu("slow", 200, 100)])
+    check_sound(result, shape, load, 1)
+    assert (result.stages[0].device.node, len(result.stages[0].layers)) == ("slow", 4)

@@ -9,13 +9,13 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import kopf
 from aiohttp import web
 
 from cake_operator.clusters.reconcile import ClusterReconciler
+from cake_operator.endpoint import serving_url
 from cake_operator.gateways.reconcile import GatewayReconciler
 from cake_operator.health.gateways import GatewayPoller
 from cake_operator.health.masters import MasterPoller
@@ -132,15 +132,8 @@ async def _answering_probes(url: str) -> AsyncIterator[None]:
         response.force_close()  # On exit, kopf waits for the task of every open connection.
         return response
 
-    app, where = web.Application(), urlsplit(url)
-    app.router.add_get(where.path or "/", healthy)
-    runner = web.AppRunner(app, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, where.hostname, where.port).start()
+    async with serving_url(url, healthy):
         yield
-    finally:
-        await runner.cleanup()
 
 
 async def _reconcile(

@@ -4,11 +4,11 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 from aiohttp import web
 from opentelemetry.trace import NoOpTracer
 
+from cake_operator.endpoint import serving_url
 from cake_operator.kube.kinds import ClusterKey, GatewayKey, JobKey, Kind
 from cake_telemetry.sdk import METRICS_CONTENT_TYPE, Telemetry
 
@@ -65,12 +65,5 @@ async def serving_metrics(telemetry: Telemetry, url: str | None) -> AsyncIterato
         headers = {"Content-Type": METRICS_CONTENT_TYPE}
         return web.Response(body=telemetry.exposition(), headers=headers)
 
-    app, where = web.Application(), urlsplit(url)
-    app.router.add_get(where.path or "/metrics", metrics)
-    runner = web.AppRunner(app, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, where.hostname, where.port).start()
+    async with serving_url(url, metrics, "/metrics"):
         yield
-    finally:
-        await runner.cleanup()

@@ -641,6 +641,7 @@ spec:
                       description: The most numbers that the adapters together add to one layer.
                       type: integer
                       format: int64
+                    adaptersTextOnly: {type: boolean, description: Whether they were checked for masters that take no images.}
                 adapters:
                   <<: *adapters
                   description: The adapters of the plan. They stay while an edit of spec.adapters is checked or refused.

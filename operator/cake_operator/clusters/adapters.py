@@ -76,8 +76,13 @@ def _recording(decision: Decision, found: InspectionStatus | None) -> Decision:
     """Takes only the adapters from an inspection, so that the model's shape stays."""
     if not (recorded := decision.status.inspection):
         return decision
-    entries, weights = (found.adapters, found.adapter_weights) if found else ([], 0)
-    recorded = structs.replace(recorded, adapters=entries, adapter_weights=weights)
+    found = found or InspectionStatus()
+    recorded = structs.replace(
+        recorded,
+        adapters=found.adapters,
+        adapter_weights=found.adapter_weights,
+        adapters_text_only=found.adapters_text_only,
+    )
     return replace(decision, status=structs.replace(decision.status, inspection=recorded))
 
 

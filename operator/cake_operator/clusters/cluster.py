@@ -8,7 +8,6 @@ import msgspec
 
 from cake_operator.kube.kinds import CLUSTER, CLUSTER_LABEL, ClusterKey, Object, dig, digest
 from cake_operator.kube.owner import Owner
-from cake_operator.kube.version_skew import known_part
 from cake_planner.errors import CakeError
 from cake_planner.schema.spec import ClusterSpec, parse_spec
 from cake_planner.schema.status import ClusterStatus, read_status
@@ -39,6 +38,7 @@ class CakeCluster(Owner):
 
     KIND = CLUSTER
     LABEL = CLUSTER_LABEL
+    SPEC = ClusterSpec
 
     @property
     def key(self) -> ClusterKey:
@@ -57,11 +57,6 @@ class CakeCluster(Owner):
     def parsed_status(self) -> ClusterStatus:
         return read_status(self.manifest, ClusterStatus)
 
-    @property
-    def ignored_fields(self) -> list[str]:
-        """The paths of the spec's fields that only a newer CRD has."""
-        return self._known_part[1]
-
     @cached_property
     def placement_digest(self) -> str:
         """Changes with every edit of the placement that can change which plan is best."""
@@ -75,10 +70,9 @@ class CakeCluster(Owner):
         types = spec.model.dtype, spec.model.quantization, spec.model.kv_cache_dtype or "auto"
         sizes = spec.context, spec.concurrency, spec.placement.expert_offload
         # Each of these counts only if it is set, so that older clusters keep their digest.
-        draft = [inspection.draft] if spec.draft and inspection else []
+        draft = [_without_tower(inspection.draft)] if spec.draft and inspection else []
         ranks = [spec.placement.ranks] * (spec.placement.ranks > 1)
-        # A newer image's first report of a vision tower must not change the context.
-        shape = inspection and {k: v for k, v in inspection.shape.items() if k != "vision"}
+        shape = inspection and _without_tower(inspection.shape)
         return digest([shape, types, sizes, *draft, *ranks])
 
     @property
@@ -113,6 +107,7 @@ class CakeCluster(Owner):
         claim = volume.persistent_volume_claim if volume else None
         return claim.claim_name if claim else None
 
-    @cached_property
-    def _known_part(self) -> tuple[Object, list[str]]:
-        return known_part(self.manifest["spec"])
+
+def _without_tower(shape: Object) -> Object:
+    """A newer image's first report of a vision tower must not change the context."""
+    return {key: value for key, value in shape.items() if key != "vision"}

@@ -80,12 +80,7 @@ def decide(
         else:
             check_claim(cluster, observed.claim)
             shape = inspection.recorded_shape(cluster)
-            if (
-                not shape
-                or inspection.is_draft_unread(cluster)
-                or inspection.is_outdated(cluster, observed, image)
-                or (inspection.are_adapters_unread(cluster) and not adapters.can_wait(cluster))
-            ):
+            if not shape or _waits_for_inspection(cluster, observed, image):
                 decision = _inspect(cluster, observed, image, kept, jobs)
             elif lost.hold and not sleep.asleep:
                 raise lost.hold
@@ -109,7 +104,7 @@ def decide(
                     delays=links.delays(measured),
                 )
                 if (inspected := inspection.recorded_adapters(cluster)) is None:
-                    inspecting = _inspect(cluster, observed, image, kept, jobs)
+                    inspecting = _inspect_adapters(cluster, observed, image, kept, jobs)
                 inputs, refusal = adapters.choose(cluster, inputs, inspected, planner)
                 if sleep.asleep:
                     decision = _sleep(cluster, inputs, planner, observed, sleep.asleep)
@@ -221,6 +216,30 @@ def _has_unnamed_key(cluster: CakeCluster, observed: Observed) -> bool:
     """The status keeps it, since a gateway must also know it while no master runs."""
     reported = [answer.keyed for answer in observed.answers.values() if answer]
     return any(reported or [cluster.parsed_status.keyed]) and not names_key(cluster)
+
+
+def _waits_for_inspection(cluster: CakeCluster, observed: Observed, image: Image) -> bool:
+    return (
+        inspection.is_draft_unread(cluster)
+        or inspection.is_outdated(cluster, observed, image)
+        or inspection.is_tower_unchecked(cluster)
+        or (inspection.are_adapters_unread(cluster) and not adapters.can_wait(cluster))
+    )
+
+
+def _inspect_adapters(
+    cluster: CakeCluster,
+    observed: Observed,
+    image: Image,
+    status: ClusterStatus,
+    jobs: list[Object],
+) -> Decision:
+    """The lack of a node for the Job holds back no plan, and asks no autoscaler for one."""
+    try:
+        return _inspect(cluster, observed, image, status, jobs)
+    except NoFit as error:
+        cause = "no usable node can read the model's volume; they are checked once there is one"
+        return Decision(status, obsolete=jobs, blocker=CakeError(cause, error.reason))
 
 
 def _inspect(

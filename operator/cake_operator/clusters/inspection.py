@@ -60,7 +60,8 @@ def status_of(
         for given, found in zip(cluster.parsed_spec.adapters, adapters, strict=False)
     ]
     of_model = source_of(cluster), msgspec.to_builtins(shape), image
-    return InspectionStatus(*of_model, *of_draft, entries, adapter_weights)
+    text_only = bool(entries and shape.vision) and not cluster.parsed_spec.wants_images
+    return InspectionStatus(*of_model, *of_draft, entries, adapter_weights, text_only)
 
 
 def image_of(cluster: CakeCluster, default: Image) -> str:
@@ -123,6 +124,12 @@ def recorded_adapters(cluster: CakeCluster) -> tuple[list[AdapterStatus], int] |
 def are_adapters_unread(cluster: CakeCluster) -> bool:
     can_read = cluster.parsed_status.feature_level >= FeatureLevel.ADAPTERS
     return can_read and recorded_adapters(cluster) is None
+
+
+def is_tower_unchecked(cluster: CakeCluster) -> bool:
+    """Whether masters are to take images, and would exit if an adapter changed the vision tower."""
+    spec, recorded = cluster.parsed_spec, cluster.parsed_status.inspection
+    return bool(spec.adapters and spec.wants_images and recorded and recorded.adapters_text_only)
 
 
 def _source(adapter: AdapterSpec | AdapterStatus) -> tuple[str, str, str, str]:

@@ -5,11 +5,10 @@ from functools import cached_property
 
 import msgspec
 
-from cake_operator.kube.kinds import GATEWAY, GATEWAY_LABEL, GatewayKey, Object, dig
+from cake_operator.kube.kinds import GATEWAY, GATEWAY_LABEL, GatewayKey, dig
 from cake_operator.kube.owner import Owner
 from cake_operator.kube.selectors import selects
 from cake_operator.kube.store import ObjectStore
-from cake_operator.kube.version_skew import known_part
 from cake_planner.errors import CakeError
 from cake_planner.schema.gateway_spec import GatewaySpec
 from cake_planner.schema.spec import parse_as
@@ -22,6 +21,7 @@ ROLE = "gateway"
 class CakeGateway(Owner):
     KIND = GATEWAY
     LABEL = GATEWAY_LABEL
+    SPEC = GatewaySpec
 
     @property
     def key(self) -> GatewayKey:
@@ -37,10 +37,6 @@ class CakeGateway(Owner):
         return read_status(self.manifest, CakeGatewayStatus)
 
     @property
-    def ignored_fields(self) -> list[str]:
-        return self._known_part[1]
-
-    @property
     def uses_default_image(self) -> bool:
         return not dig(self.manifest, "spec", "pod", "image")
 
@@ -52,10 +48,6 @@ class CakeGateway(Owner):
             return False
         labels = dig(cluster.manifest, "metadata", "labels", default={})
         return cluster.namespace == self.namespace and selects(selector, labels)
-
-    @cached_property
-    def _known_part(self) -> tuple[Object, list[str]]:
-        return known_part(self.manifest.get("spec", {}), GatewaySpec)
 
 
 def gateways_in(store: ObjectStore, namespace: str) -> list[CakeGateway]:

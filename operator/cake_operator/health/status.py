@@ -35,7 +35,9 @@ def status_of(
     plan = decision.status.stopped_stages if sleep else stages
     split = f"layers {describe_split(plan)}" if plan else str(no_pods)
     waiting = readiness.waiting
-    context, has_served = decision.status.context, bool(stages and not waiting)
+    # The plan serves with the last adapters while the spec's wait.
+    has_served = bool(stages) and waiting in (None, decision.adapters)
+    context = decision.status.context
     serving = f"serving at {endpoint}" + f" with a context of {context} tokens" * bool(context)
     done = ("Serving", serving) if stages else (no_pods.reason, str(no_pods))
     unplanned = decision.blocker or decision.shortfall or decision.adapters

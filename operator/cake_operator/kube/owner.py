@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from cake_operator.kube.drift import stamped
 from cake_operator.kube.kinds import CLUSTER_LABEL, MANAGED, ROLE_LABEL, Kind, Object, name_of
+from cake_operator.kube.version_skew import known_part
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Owner:
     KIND: ClassVar[Kind]
     LABEL: ClassVar[str]
     """The label that has the resource's name on its objects and pods."""
+    SPEC: ClassVar[type]
 
     @property
     def name(self) -> str:
@@ -37,6 +40,11 @@ class Owner:
         kind = {"apiVersion": self.KIND.api_version, "kind": self.KIND.name}
         return kind | {"name": self.name, "uid": self.uid}
 
+    @property
+    def ignored_fields(self) -> list[str]:
+        """The paths of the spec's fields that only a newer CRD has."""
+        return self._known_part[1]
+
     def selector(self, role: str) -> dict[str, str]:
         return {self.LABEL: self.name, ROLE_LABEL: role}
 
@@ -54,3 +62,7 @@ class Owner:
         }
         head = {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata}
         return stamped(head | body)
+
+    @cached_property
+    def _known_part(self) -> tuple[Object, list[str]]:
+        return known_part(self.manifest.get("spec", {}), self.SPEC)

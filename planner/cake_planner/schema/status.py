@@ -98,6 +98,8 @@ class InspectionStatus(StatusSection, frozen=True):
     """Like `source` and `shape`, for the draft model."""
     adapters: list[AdapterStatus] = []
     adapter_weights: int = 0
+    adapters_text_only: bool = False
+    """Whether they were checked for masters that take no images, and so may change the tower."""
 
 
 class RuntimeImageStatus(StatusSection, frozen=True, omit_defaults=False):

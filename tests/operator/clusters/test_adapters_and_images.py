@@ -5,6 +5,8 @@ import pytest
 
 from cake_operator.clusters import inspection
 from cake_operator.clusters.sleep import SleepDecision, new_sleep
+from cake_operator.health.readiness import Readiness
+from cake_operator.health.status import status_of
 from cake_operator.kube.drift import template_digest
 from cake_planner.model.adapters import AdapterShape
 from cake_planner.model.kv_cache import KVCacheSpec
@@ -21,9 +23,9 @@ SHAPE, WITH_TOWER = (
 SQL = {"name": "sql", "id": "example/sql"}
 
 
-def inspected(cluster, shape=SHAPE, weights=0):
+def inspected(cluster, shape=SHAPE, weights=0, draft=None):
     found = [AdapterShape(each["name"], 16, "c" * 40) for each in cluster.spec.get("adapters", ())]
-    status = inspection.status_of(stored(**cluster.spec), shape, IMAGE.name, None, found, weights)
+    status = inspection.status_of(stored(**cluster.spec), shape, IMAGE.name, draft, found, weights)
     cluster.status["inspection"] = msgspec.to_builtins(status)
     cluster.run()
 
@@ -114,3 +116,49 @@ def test_the_first_report_of_a_tower_changes_no_plan(spec, has_room):
     cluster.run()
     assert cluster.decision.status.stages[0].vision_bytes
     assert "vision tower" not in str(cluster.decision.status.notes)
+
+
+def test_the_first_report_of_a_draft_models_tower_does_not_choose_the_context_again():
+    cluster = Simulation("a", SHAPE, FEATURE_LEVEL, rollout={"surge": False})
+    cluster.add_draft(samples.DRAFT)
+    cluster.run()
+    cluster.status["context"] = 8192  # As after a failover that had less room.
+    cluster.run()
+    before = plan_of(cluster)
+    inspected(cluster, draft=msgspec.structs.replace(samples.DRAFT, vision=WITH_TOWER.vision))
+    assert plan_of(cluster) == before
+
+
+def test_adapters_that_passed_for_text_are_checked_again_before_a_master_takes_images():
+    spec = {"adapters": [SQL], "master": {"args": ["--no-images"]}, "rollout": {"surge": False}}
+    cluster = Simulation("a", WITH_TOWER, FEATURE_LEVEL, **spec)
+    inspected(cluster, WITH_TOWER, weights=10**6)
+    del cluster.spec["master"]
+    cluster.run(1)
+    assert "--no-images" in str(cluster.master())
+    assert [item["kind"] for item in cluster.decision.objects] == ["Job"]
+    inspected(cluster, WITH_TOWER, weights=10**6)
+    assert has_adapter(cluster) and "--no-images" not in str(cluster.master())
+
+
+def test_an_adapter_that_no_node_can_read_brings_no_gpu_for_a_sleeping_cluster():
+    model = {"volume": {"nfs": {"server": "nas", "path": "/export"}}}
+    spec = {"model": model, "idleSeconds": 60, "scaleUp": {"gpuMemory": "24Gi"}}
+    cluster = Simulation("a", SHAPE, FEATURE_LEVEL, **spec)
+    cluster.sleep = SleepDecision(new_sleep(cluster.now))
+    cluster.run(2)
+    del cluster.nodes["a"]
+    cluster.spec["adapters"] = [SQL]
+    cluster.run(2)
+    assert not cluster.pods and not cluster.decision.blocker
+    assert "no usable node" in str(cluster.decision.adapters)
+
+
+def test_an_image_counts_as_having_served_although_an_adapter_is_refused():
+    """Otherwise the next operator would restart the workers with its own default image."""
+    cluster = Simulation("a", SHAPE, FEATURE_LEVEL)
+    cluster.spec["adapters"] = [SQL]
+    inspected(cluster, weights=10**9)
+    readiness = Readiness(set(), 1, cluster.decision.adapters)
+    status = status_of(stored(**cluster.spec), cluster.decision, readiness, "")
+    assert status.phase == "Failed" and status.runtime_image.served

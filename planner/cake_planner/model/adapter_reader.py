@@ -13,7 +13,7 @@ from huggingface_hub.utils._validators import validate_repo_id
 
 from cake_planner.errors import CakeError
 from cake_planner.model import hub, weight_cache
-from cake_planner.model.adapters import MAX_ADAPTERS, NAME_PATTERN, RANK_MULTIPLE, AdapterShape
+from cake_planner.model.adapters import RANK_MULTIPLE, AdapterShape
 from cake_planner.model.checkpoint import (
     MAX_JSON_BYTES,
     Checkpoint,
@@ -28,7 +28,7 @@ from cake_planner.model.file_version import FileVersion
 from cake_planner.model.parameters import parameters_of
 from cake_planner.model.peft_config import CONFIG, LoraSettings, invalid, lora_settings, unsupported
 from cake_planner.model.pooling import POOLING
-from cake_planner.schema.spec import is_hub_id
+from cake_planner.schema.spec import ADAPTER_NAME, MAX_ADAPTERS, is_hub_id
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -117,7 +117,7 @@ def _sources(arguments: Sequence[str]) -> dict[str, str]:
     sources: dict[str, str] = {}
     for argument in arguments:
         name, _, source = argument.partition("=")
-        if not (source and re.fullmatch(NAME_PATTERN, name)):
+        if not (source and re.fullmatch(ADAPTER_NAME, name)):
             raise invalid(
                 f"--adapter {argument!r:.200} is not NAME=PATH",
                 "write, for example, sql=./sql-lora, with at most 63 letters, digits or ._:/- "

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import msgspec
 
-NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,62}"
-MAX_ADAPTERS = 32
 MAX_RANK = 512
 RANK_MULTIPLE = 16
 """A stage pads a rank to a multiple of at most this."""

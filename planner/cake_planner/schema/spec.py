@@ -13,6 +13,7 @@ GROUP = "cakecluster.io"
 API_VERSION = f"{GROUP}/v1alpha1"
 KIND = "CakeCluster"
 MAX_ADAPTERS = 32
+ADAPTER_NAME = r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,62}"
 NO_IMAGES = "--no-images"
 """The flag in `master.args` that keeps the vision tower out of the plan."""
 
@@ -164,7 +165,7 @@ class AdapterSpec(SpecSection, frozen=True):
 
     def __post_init__(self) -> None:
         require(
-            re.fullmatch("[A-Za-z0-9][A-Za-z0-9._:/-]{0,62}", self.name),
+            re.fullmatch(ADAPTER_NAME, self.name),
             "name an adapter with a letter or digit, and up to 62 more letters, digits or ._:/-",
         )
         require(

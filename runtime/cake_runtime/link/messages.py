@@ -9,10 +9,11 @@ import msgspec
 
 from cake_planner.batching import MAX_BATCH_TOKENS
 from cake_planner.layers import LayerRange
-from cake_planner.model.adapters import MAX_ADAPTERS, MAX_RANK
+from cake_planner.model.adapters import MAX_RANK
 from cake_planner.model.checkpoint import ITEM_BYTES, TensorInfo
 from cake_planner.model.memory import DTYPE_BYTES, Workload
 from cake_planner.model.shape import ModelShape
+from cake_planner.schema.spec import MAX_ADAPTERS
 from cake_runtime.batch import NOT_FINITE, Chunk, PromptScores, StepResult, TokenLogprobs
 from cake_runtime.bias import Bias
 

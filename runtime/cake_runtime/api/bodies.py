@@ -34,55 +34,58 @@ class BodyReader:
     Beyond it, the largest unfinished upload is refused, so stalled uploads cannot lock others out.
     """
 
-    def __init__(self, limit: int = 0) -> None:
-        self._limit = limit or MAX_BODY_BYTES
+    def __init__(self) -> None:
         self._held_bytes = 0
         self._uploads: dict[asyncio.Timeout, bytearray] = {}
 
     @asynccontextmanager
-    async def read(self, http: web.Request) -> AsyncIterator[bytearray]:
+    async def read(self, http: web.Request, images: bool = False) -> AsyncIterator[bytearray]:
+        """A body that the caller clears still counts, for what was parsed from it."""
         body = bytearray()
         try:
-            await self._fill(body, http)
-            yield body
+            await self._fill(body, http, MAX_IMAGE_BODY_BYTES if images else MAX_BODY_BYTES)
         finally:
             self._held_bytes -= len(body)
+        with self.holding(len(body)):
+            yield body
 
     @contextmanager
     def holding(self, size: int) -> Iterator[None]:
         """Counts what a body refers to, and what is then kept with it."""
-        if self._held_bytes + size > MAX_HELD_BYTES:
+        excess = self._held_bytes + size - MAX_HELD_BYTES
+        if excess > 0 and excess > sum(map(len, self._uploads.values())):
             raise _over_budget()
-        self._held_bytes += size
+        self._charge(size)
         try:
             yield
         finally:
             self._held_bytes -= size
 
-    async def _fill(self, body: bytearray, http: web.Request) -> None:
+    async def _fill(self, body: bytearray, http: web.Request, limit: int) -> None:
         deadline = asyncio.timeout(BODY_SECONDS)
         self._uploads[deadline] = body
         try:
             async with deadline:
-                while max(len(body), http.content_length or 0) <= self._limit:
+                while max(len(body), http.content_length or 0) <= limit:
                     piece = await http.content.readany()
                     if deadline not in self._uploads:
                         raise TimeoutError
                     if not piece:
                         return
                     body += piece
-                    self._held_bytes += len(piece)
-                    while self._held_bytes > MAX_HELD_BYTES and self._uploads:
-                        self._evict_largest()
+                    self._charge(len(piece))
         except TimeoutError:
             if deadline not in self._uploads:
                 raise _over_budget() from None
             raise ApiError(f"the body took over {BODY_SECONDS:g} s to arrive", status=408) from None
         finally:
             self._uploads.pop(deadline, None)
-        raise ApiError(
-            f"the body is over the limit of {self._limit >> 20} MiB; send less", status=413
-        )
+        raise ApiError(f"the body is over the limit of {limit >> 20} MiB; send less", status=413)
+
+    def _charge(self, size: int) -> None:
+        self._held_bytes += size
+        while self._held_bytes > MAX_HELD_BYTES and self._uploads:
+            self._evict_largest()
 
     def _evict_largest(self) -> None:
         deadline = max(self._uploads, key=lambda deadline: len(self._uploads[deadline]))
@@ -107,8 +110,10 @@ def parse_object(body: bytes | bytearray) -> dict[str, Any]:
     if sum(map(body.count, b"[{,")) > MAX_PUNCTUATION:
         raise ApiError(f"the body has over {MAX_PUNCTUATION:,} brackets and commas", status=413)
     too_deep = ApiError(f"the body is nested deeper than the limit of {MAX_NESTING} levels")
+    if body.startswith(codecs.BOM_UTF8):  # `removeprefix` would copy every bytearray.
+        body = body[len(codecs.BOM_UTF8) :]
     try:
-        parsed = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+        parsed = msgspec.json.decode(body, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"the body must be a JSON object in UTF-8: {error}") from None
     except RecursionError:

@@ -197,8 +197,8 @@ class MasterProcess:
         name, credentials = settings.served_name or self.model, Credentials.of(key) if key else None
         weight_server = WeightServer(self.model, checkpoint)
 
-        def pipeline_of(engine: RouteEngine) -> Pipeline:
-            return Pipeline(name, serving_config, topology, engine, credentials, weight_server)
+        def pipeline_of(config: ServingConfig, engine: RouteEngine) -> Pipeline:
+            return Pipeline(name, config, topology, engine, credentials, weight_server)
 
         if draft:
             draft.check_vocabulary(self.model, checkpoint)

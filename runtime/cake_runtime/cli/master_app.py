@@ -4,13 +4,15 @@ It imports transformers, which takes seconds, so a master starts its workers fir
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiohttp import web
+from msgspec import structs
 
 from cake_planner.model.checkpoint import Checkpoint
 from cake_runtime.api.app import api_app, pooling_app
 from cake_runtime.api.generation.defaults import RequestDefaults
+from cake_runtime.api.images.processor import ImageProcessor, UnusableProcessor
 from cake_runtime.api.key_file import ApiKeyFile
 from cake_runtime.api.pooling.tokenizer import PoolingTokenizer
 from cake_runtime.api.text.tokenizer import Tokenizer
@@ -33,7 +35,7 @@ class MasterApp:
     checkpoint: Checkpoint
     config: ServingConfig
     settings: MasterOptions
-    pipeline_of: Callable[[RouteEngine], Pipeline]
+    pipeline_of: Callable[[ServingConfig, RouteEngine], Pipeline]
     telemetry: Telemetry
     key_file: ApiKeyFile | None
 
@@ -49,7 +51,7 @@ class MasterApp:
         )
         engine = Engine(scheduler, settings.failover_seconds, settings.max_queue)
         app = api_app(
-            pipeline := self.pipeline_of(engine),
+            pipeline := self.pipeline_of(with_usable_tower(self.config, tokenizer), engine),
             engine,
             tokenizer,
             settings.api_key,
@@ -68,7 +70,7 @@ class MasterApp:
         scheduler = pooling_scheduler(self.config.shape, settings.prefix_cache, self._state_slots)
         engine = PoolingEngine(scheduler, settings.failover_seconds, settings.max_queue)
         app = pooling_app(
-            pipeline := self.pipeline_of(engine),
+            pipeline := self.pipeline_of(self.config, engine),
             engine,
             PoolingTokenizer(self.model, self.checkpoint),
             settings.api_key,
@@ -83,3 +85,15 @@ class MasterApp:
     @property
     def _state_slots(self) -> int:
         return self.config.workload.concurrency if self.config.shape.recurrent else 0
+
+
+def with_usable_tower(config: ServingConfig, tokenizer: Tokenizer) -> ServingConfig:
+    """No stage loads a vision tower for which the master could prepare no image."""
+    try:
+        if config.workload.images:
+            ImageProcessor(tokenizer)
+    except UnusableProcessor as error:
+        shape = structs.replace(config.shape, vision=None)
+        workload = replace(config.workload, images=False)
+        return replace(config, shape=shape, workload=workload, without_images=error.cause)
+    return config

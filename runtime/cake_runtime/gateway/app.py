@@ -18,7 +18,7 @@ from cake_planner.schema.master_status import MasterStatus
 from cake_runtime.activity import Activity
 from cake_runtime.api import page
 from cake_runtime.api.auth import auth_middleware
-from cake_runtime.api.bodies import MAX_IMAGE_BODY_BYTES, BodyReader
+from cake_runtime.api.bodies import BodyReader
 from cake_runtime.api.cors import allow_origins
 from cake_runtime.api.errors import error_middleware
 from cake_runtime.api.keep_alive import limit_keep_alive
@@ -60,7 +60,7 @@ class Gateway:
         self.draining = False
         self._activity = Activity()
         self._limits = WaitLimits(settings.wait_seconds, settings.max_queue)
-        bodies = BodyReader(MAX_IMAGE_BODY_BYTES)
+        bodies = BodyReader()
         metrics = GatewayTelemetry(telemetry, lambda: self.status().models)
         shared = partial(SharedCache, session, lambda: registry.peers, settings.peer_key, bodies)
         # They are apart, so that routing many requests evicts no stored response.

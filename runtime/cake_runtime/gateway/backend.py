@@ -28,6 +28,9 @@ _RELAY_TIMEOUT = aiohttp.ClientTimeout(sock_connect=2, sock_read=120)
 """A relayed reply has keep-alives. This finds its silence where polls cannot, as behind a Service
 whose other masters answer them. It is long because a schema may take a minute to compile."""
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
+_PIECE_BYTES = 256 << 10
+
+Body = bytes | bytearray
 
 
 class BackendLost(Exception):
@@ -123,10 +126,12 @@ class Backend:
 
     @asynccontextmanager
     async def request(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes = b""
+        self, method: str, path: str, headers: Mapping[str, str], body: Body = b""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Raises `BackendLost` if the connection breaks or the master falls silent."""
         key, deadline = object(), asyncio.timeout(None)
+        if is_large := len(body) > _PIECE_BYTES:
+            headers = {**headers, "Content-Length": str(len(body))}
         try:
             async with deadline:
                 self._aborts[key] = lambda: deadline.reschedule(0)
@@ -134,7 +139,7 @@ class Backend:
                     method,
                     self.url + path,
                     headers=headers,
-                    data=body,
+                    data=_pieces(body) if is_large else bytes(body),
                     allow_redirects=False,
                     timeout=_RELAY_TIMEOUT if path.startswith(PREFIX) else _PROXY_TIMEOUT,
                 )
@@ -190,6 +195,12 @@ def _decode_status(body: bytes) -> MasterStatus | None:
         if (status := msgspec.json.decode(body, type=MasterStatus)).model:
             return status
     return None
+
+
+async def _pieces(body: Body) -> AsyncIterator[Body]:
+    """A transport copies whatever it cannot send at once."""
+    for start in range(0, len(body), _PIECE_BYTES):
+        yield body[start : start + _PIECE_BYTES]
 
 
 async def read_at_most(response: aiohttp.ClientResponse, limit: int) -> bytes:

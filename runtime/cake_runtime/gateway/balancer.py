@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from cake_runtime.api.generation.request import ChatRequest, CompletionRequest, TextPart
+from cake_runtime.api.generation.request import ChatRequest, CompletionRequest, MessagePart
 
 MAX_SLACK = 4
 _SHORTEST_PREFIX_BYTES = 128
@@ -56,6 +56,6 @@ def _opening(params: ChatRequest | CompletionRequest) -> bytes:
     return msgspec.json.encode([params.tools, *texts, *images])
 
 
-def _text(content: str | list[TextPart] | None) -> str:
+def _text(content: str | list[MessagePart] | None) -> str:
     """Some clients send a message in parts while it is the last, and as a string later."""
     return content if isinstance(content, str) else "".join(part.text for part in content or ())

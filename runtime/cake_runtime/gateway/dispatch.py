@@ -14,7 +14,7 @@ from cake_runtime.api.errors import ApiError, CannotResume
 from cake_runtime.api.generation.resume import Fingerprint, difference, for_model
 from cake_runtime.api.relay.messages import ISOLATION_PATH
 from cake_runtime.gateway.access import Grant
-from cake_runtime.gateway.backend import Backend, BackendLost
+from cake_runtime.gateway.backend import Backend, BackendLost, Body
 from cake_runtime.gateway.crash_record import MAX_BREAKS, CrashRecord
 from cake_runtime.gateway.limits import WaitLimits
 from cake_runtime.gateway.telemetry import RequestTelemetry
@@ -44,7 +44,7 @@ class Dispatch:
         has_images: bool = False,
     ) -> None:
         """`choose` is given the load of each master that could serve, by URL."""
-        self.adapter, self._has_images = adapter, has_images
+        self.adapter, self.has_images = adapter, has_images
         self.fingerprint: Fingerprint | None = None
         """Set once a master has begun the reply. Only an equal one may go on."""
         self._grant, self._model, self._verified = grant, grant.model, grant.verified
@@ -98,7 +98,7 @@ class Dispatch:
 
     @asynccontextmanager
     async def request(
-        self, backend: Backend, method: str, path: str, body: bytes = b""
+        self, backend: Backend, method: str, path: str, body: Body = b""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         keys = self._grant.keys()
         # The master may have got a key since its last status.
@@ -219,7 +219,7 @@ class Dispatch:
         usable = [
             backend for backend in listings if backend.answering and self._has_adapter(backend)
         ]
-        if self._has_images:  # If no master takes images, any of them can say why.
+        if self.has_images:  # If no master takes images, any of them can say why.
             usable = [b for b in usable if b.status and b.status.images] or usable
         if self.fingerprint is not None:
             usable = self._compatible(usable, self.fingerprint)

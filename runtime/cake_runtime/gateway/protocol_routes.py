@@ -33,7 +33,7 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
 
     async def forward(http: web.Request) -> web.StreamResponse:
         async with service.call(http) as call:
-            return await service.forward(call, bytes(call.body))
+            return await service.forward(call, call.body)
 
     @asynccontextmanager
     async def store_for(call: Call) -> AsyncIterator[ResponseStore]:
@@ -45,7 +45,7 @@ def routes(service: GatewayService) -> list[web.RouteDef]:
 
     async def create_response(http: web.Request) -> web.StreamResponse:
         async with service.call(http) as call, store_for(call) as store:
-            return await service.generate(call, partial(responses.translate, store))
+            return await service.generate(call, partial(responses.translate, store), stores=True)
 
     async def count_tokens(http: web.Request) -> web.StreamResponse:
         async with service.call(http) as call, store_for(call) as store:

@@ -12,7 +12,7 @@ from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.ignored import IGNORED_HEADER
 from cake_runtime.api.relay.messages import Failure
 from cake_runtime.api.sse import EVENT_STREAM, data_event
-from cake_runtime.gateway.backend import Backend, BackendLost, read_at_most
+from cake_runtime.gateway.backend import Backend, BackendLost, Body, read_at_most
 from cake_runtime.gateway.dispatch import Dispatch, Refused
 
 _HEADERS = (
@@ -29,7 +29,7 @@ class Head(NamedTuple):
 
 
 async def forward(
-    dispatch: Dispatch, method: str, path: str, body: bytes, backend: Backend
+    dispatch: Dispatch, method: str, path: str, body: Body, backend: Backend
 ) -> AsyncGenerator[Head | bytes, None]:
     begun = False
     try:

@@ -71,8 +71,10 @@ class Model:
 
     @property
     def takes_images(self) -> bool:
-        ready = [b.status.images for b in self.backends if b.ready and b.status]
-        return any(ready) if ready else self.entry.images
+        """While no master is ready, what one last said still holds."""
+        ready = [backend for backend in self.backends if backend.ready]
+        said = any(b.status and b.status.images for b in ready or self.backends)
+        return said or (self.entry.images and not ready)
 
     @property
     def adapters(self) -> list[str]:
@@ -145,6 +147,10 @@ class Registry:
             model.removed, model.backends = True, {}
             model.changed.send()
         self.changed.send()
+
+    @property
+    def may_take_images(self) -> bool:
+        return bool(self.undiscovered) or any(m.takes_images for m in self.models.values())
 
     def named(self, name: str) -> list[Model]:
         """A model's name or alias wins over an adapter's name."""

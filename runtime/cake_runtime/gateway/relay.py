@@ -11,10 +11,13 @@ from typing import NamedTuple
 import aiohttp
 import msgspec
 
-from cake_runtime.api.errors import ApiError
+from cake_planner.schema.feature_levels import FeatureLevel
+from cake_runtime.api.errors import ApiError, CannotResume
 from cake_runtime.api.generation.adapter import Generation, Translation
+from cake_runtime.api.generation.content import without_images
 from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.generation.ignored import IGNORED_HEADER, MAX_NAMES
+from cake_runtime.api.generation.request import ChatRequest
 from cake_runtime.api.generation.resume import ChoiceProgress, Resume
 from cake_runtime.api.generation.updates import ReplyUpdate
 from cake_runtime.api.relay import messages
@@ -92,8 +95,10 @@ class RelayedRequest:
         for reply in unfinished.values():
             reply.held.clear()
             reply.replayed = len(reply.tokens)
-        async with dispatch.request(backend, "POST", path, self._body()) as response:
+        body = self._body(backend)
+        async with dispatch.request(backend, "POST", path, body) as response:
             await _raise_if_refused(response)
+            body.clear()
             buffer = bytearray()
             while piece := await backend.read(response):
                 buffer += piece
@@ -110,20 +115,33 @@ class RelayedRequest:
                     elif not self._replies:
                         yield self._accepted(frame, response)
                         unfinished = dict(enumerate(self._replies))
+                    else:
+                        self._check_resumed(frame)
                 if self._replies and not unfinished:
                     await _finish(backend, response)
                     return
             raise aiohttp.ClientPayloadError
 
-    def _body(self) -> bytes:
+    def _body(self, backend: Backend) -> bytearray:
         translation, fingerprint = self._translation, self._dispatch.fingerprint or {}
         progress = [reply.progress() for reply in self._replies]
         resume = Resume(self._seed, fingerprint, self._defaults, progress)
-        ignored = [*islice(dict.fromkeys(translation.ignored), MAX_NAMES)]
         # The client's name for the base model may be an adapter's at the master, and the reverse.
         params = msgspec.structs.replace(translation.params, model=self._dispatch.adapter)
+        ignored = list(translation.ignored)
+        is_older = backend.status and backend.status.feature_level < FeatureLevel.ADAPTERS
+        if is_older and isinstance(params, ChatRequest):
+            params = without_images(params, ignored, "the master runs an older release; upgrade it")
+        ignored = [*islice(dict.fromkeys(ignored), MAX_NAMES)]
         request = RelayRequest(params, resume, ignored, dict(translation.names))
-        return msgspec.json.encode(request)
+        msgspec.json.Encoder().encode_into(request, body := bytearray())
+        return body
+
+    def _check_resumed(self, opened: Opened) -> None:
+        """A master without a vision tower reads a note in place of a tool's image."""
+        before = self._replies[0].prompt_tokens
+        if self._dispatch.has_images and opened.prompt_tokens[:1] != [before]:
+            raise CannotResume("the new master differs in how it reads the images")
 
     def _accepted(self, opened: Opened, response: aiohttp.ClientResponse) -> Accepted:
         if not opened.prompt_tokens:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar, cast
@@ -13,7 +13,13 @@ from aiohttp import web
 
 from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import Task
-from cake_runtime.api.bodies import SMALL_BODY_BYTES, BodyReader, check_text_size, parse_object
+from cake_runtime.api.bodies import (
+    MAX_IMAGE_BODY_BYTES,
+    SMALL_BODY_BYTES,
+    BodyReader,
+    check_text_size,
+    parse_object,
+)
 from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translate
 from cake_runtime.api.generation.leniency import Json
@@ -25,7 +31,7 @@ from cake_runtime.api.pooling.request import Translate as PoolingTranslate
 from cake_runtime.api.tasks import wrong_task
 from cake_runtime.gateway import affinity, balancer, proxy
 from cake_runtime.gateway.access import Access, Grant
-from cake_runtime.gateway.backend import POLL_SECONDS, Backend
+from cake_runtime.gateway.backend import POLL_SECONDS, Backend, Body
 from cake_runtime.gateway.dispatch import Dispatch
 from cake_runtime.gateway.limits import WaitLimits
 from cake_runtime.gateway.peers import SharedCache
@@ -73,7 +79,7 @@ class GatewayService:
     @asynccontextmanager
     async def call(self, http: web.Request) -> AsyncIterator[Call]:
         """The body counts against the shared budget throughout, since a resume needs it."""
-        async with self.bodies.read(http) as body:
+        async with self.bodies.read(http, self.registry.may_take_images) as body:
             parse = (
                 partial(dict, http.query) if http.method != "POST" else partial(parse_object, body)
             )
@@ -97,15 +103,24 @@ class GatewayService:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    async def generate(self, call: Call, translate: Translate) -> web.StreamResponse:
-        """A request that is not valid is refused here, and wakes no model."""
+    async def generate(
+        self, call: Call, translate: Translate, stores: bool = False
+    ) -> web.StreamResponse:
+        """A request that is not valid is refused here, and wakes no model.
+
+        `stores` says that the translation keeps a second copy of the input, for a stored response.
+        """
         http, given, call.given = call.http, call.given, {}
         _require_task(call.grant.model, "generate")
         translation = await self.compute(call, partial(translate, given))
         del given
         params = translation.params
         images = params.images if isinstance(params, ChatRequest) else []
-        check_text_size(len(call.body) - sum(len(image.url) for image in images))
+        image_bytes = sum(len(image.url) for image in images)
+        check_text_size(len(call.body) - image_bytes)
+        if image_bytes > MAX_IMAGE_BODY_BYTES:
+            message = f"the conversation's images are over {MAX_IMAGE_BODY_BYTES >> 20} MiB"
+            raise ApiError(f"{message}; start a new one", status=413)
         name = ":".join(filter(None, (call.grant.model.name, call.adapter)))
         prefixes = await self.compute(call, partial(balancer.prefixes, name, params))
         choose = partial(affinity.choose, self._affinity_cache, prefixes)
@@ -117,14 +132,19 @@ class GatewayService:
         def attempt(backend: Backend) -> AsyncGenerator[Item, None]:
             if backend.relays:
                 return relayed.attempt(backend)
-            return proxy.forward(dispatch, "POST", http.path, bytes(call.body), backend)
+            return proxy.forward(dispatch, "POST", http.path, call.body, backend)
 
-        async with _running(call, dispatch.run(attempt)) as items:
-            first = await anext(items)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self.bodies.holding(stores * image_bytes))
+            items = await stack.enter_async_context(_running(call, dispatch.run(attempt)))
+            # Until a master has the request, the translation and the relayed body are copies too.
+            with self.bodies.holding(2 * image_bytes):
+                first = await anext(items)
             if isinstance(first, proxy.Head):
                 call.telemetry.proxied(first.status)
                 return await proxy.send(http, first, items)
             assert isinstance(first, Accepted)
+            call.body.clear()  # Only a master that relays can go on with this reply.
             writer = translation.writer(first.generation)
             updates = cast(AsyncIterator[ReplyUpdate], items)
             return await respond(http, writer, updates, first.headers, params.stream)
@@ -134,15 +154,15 @@ class GatewayService:
         _require_task(call.grant.model, task)
         check_text_size(len(call.body))
         await self.compute(call, partial(translate, call.given, []))
-        return await self.forward(call, bytes(call.body))
+        return await self.forward(call, call.body)
 
-    async def forward(self, call: Call, body: bytes) -> web.StreamResponse:
+    async def forward(self, call: Call, body: Body) -> web.StreamResponse:
         async with self.forwarded(call, body) as (head, pieces):
             return await proxy.send(call.http, head, pieces)
 
     @asynccontextmanager
     async def forwarded(
-        self, call: Call, body: bytes
+        self, call: Call, body: Body
     ) -> AsyncIterator[tuple[proxy.Head, AsyncIterator[Item]]]:
         """A master's response to this body, at the request's own path."""
         call.given = {}

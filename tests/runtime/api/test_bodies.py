@@ -46,3 +46,13 @@ async def test_the_largest_unfinished_upload_gives_way_when_memory_is_short(rig,
     assert b"429" in await largest.readline()
     writer.write(b"{}")
     assert b"400" in await smaller.readline()  # It has no prompt.
+
+
+async def test_an_unfinished_upload_gives_way_to_what_a_whole_one_needs(rig, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 3000)
+    readers, read = [], bodies.BodyReader.read
+    monkeypatch.setattr(bodies.BodyReader, "read", lambda r, *a: readers.append(r) or read(r, *a))
+    await rig.serve({"a": "0-11"})
+    stalled, _ = await start_upload(rig, b" " * 2000, 5000)
+    with readers[0].holding(2000):
+        assert b"429" in await stalled.readline()

@@ -81,3 +81,10 @@ async def test_a_resume_needs_only_its_own_adapter_to_be_equal(fleet, model, res
     else:
         with pytest.raises(openai.ConflictError, match="differs in its adapter new"):
             await reply
+
+
+async def test_a_master_takes_the_same_spellings(fleet):
+    master = (await fleet.master(adapters=adapters(own="1"))).rig
+    for name in "own:latest", "tested:own", "tested:own:latest":
+        assert (await reply_to(master, name)).model == "own"
+    assert (await reply_to(master, "other:own")).model == "tested"

@@ -1,8 +1,12 @@
 """Which master a request reaches, and how it waits when there is none."""
 
 import asyncio
+import io
 import itertools
+import json
 import socket
+import tracemalloc
+from functools import partial
 
 import anthropic
 import ollama
@@ -10,6 +14,7 @@ import openai
 import pytest
 from msgspec.structs import replace
 
+from cake_planner.schema.feature_levels import FeatureLevel
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.api import bodies
 from cake_runtime.api.byte_cache import ByteCache
@@ -314,3 +319,47 @@ async def test_images_go_to_a_master_that_takes_them_and_tell_openings_apart(fle
     assert seeing.requests and not blind.requests
     first, second = (balancer.prefixes("m", translate_chat(chat(d)).params) for d in ("AA", "BB"))
     assert first[0] != second[0]
+
+
+def screenshot(size):
+    image = {"type": "image_url", "image_url": {"url": "data:;base64," + "A" * size}}
+    return [
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look"}}]},
+        {"role": "tool", "tool_call_id": "a", "content": [image]},
+    ]
+
+
+async def test_a_gateway_of_text_models_reads_no_body_of_images(fleet):
+    gateway = await fleet.gateway(table=ASLEEP)
+    reply = gateway.chat("tested", messages=screenshot(bodies.MAX_BODY_BYTES))
+    assert (await asyncio.wait_for(reply, 10))[0] == 413
+
+
+async def test_an_older_master_gets_a_note_for_a_tools_image(fleet, monkeypatch):
+    status = (master := await fleet.master()).rig.pipeline.status
+    older = partial(replace, feature_level=FeatureLevel.ADAPTERS - 1)
+    monkeypatch.setattr(master.rig.pipeline, "status", lambda: older(status()))
+    gateway = await fleet.gateway(master)
+    assert (await gateway.chat("tested", messages=screenshot(4)))[0] == 200
+    assert b"is left out" in (sent := b"".join(master.requests)) and b"base64" not in sent
+
+
+async def test_the_budget_counts_every_copy_of_an_image(fleet, monkeypatch):
+    size = 3 << 20
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 11 * size // 2)
+    gateway = await fleet.gateway(table=table_of(tested=[]))
+    body = json.dumps({"messages": screenshot(size), "max_tokens": 200, "stream": True}).encode()
+    post = partial(gateway.http.post, "/v1/chat/completions")
+    waiting = asyncio.ensure_future(post(data=io.BytesIO(body)))
+    await until(lambda: gateway.model().waiting)
+    assert (await asyncio.wait_for(post(data=io.BytesIO(body)), 10)).status == 429
+
+    gateway.gateway.registry.update(table_of(tested=[await fleet.master(0.05)]))
+    async with await waiting:
+        tracemalloc.start()
+        async with await post(data=io.BytesIO(body)) as response:
+            await response.content.readany()
+            snapshot = tracemalloc.take_snapshot()
+            tracemalloc.stop()
+    # The master is in this process too, and keeps none for a model that reads only text.
+    assert (response.status, sum(trace.size >= size for trace in snapshot.traces)) == (200, 1)

@@ -99,13 +99,14 @@ def result_text(content: Content, param: str, ignored: list[str]) -> str:
     return _as_text(result_content(content, param, ignored), ignored)
 
 
-def without_images(chat: ChatRequest, ignored: list[str]) -> ChatRequest:
-    """The request, for a model that reads only text."""
+def without_images(chat: ChatRequest, ignored: list[str], cause: str = "") -> ChatRequest:
+    """The request, for a server that reads only text. `cause` is why, if the model could see."""
     messages = []
     for message in chat.messages:
         if images := message.images:
             if message.role != "tool":
                 error = f"this model reads only text; leave out the {images[0].kind[:32]!r} part"
+                error = f"images are not served, because {cause}" if cause else error
                 raise ApiError(error, images[0].param, "unsupported_content")
             message = replace(message, content=_as_text(message.content or "", ignored))
         messages.append(message)

@@ -15,13 +15,7 @@ from aiohttp.typedefs import Handler
 from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import Task
 from cake_runtime.activity import Activity
-from cake_runtime.api.bodies import (
-    MAX_IMAGE_BODY_BYTES,
-    SMALL_BODY_BYTES,
-    BodyReader,
-    check_text_size,
-    parse_object,
-)
+from cake_runtime.api.bodies import SMALL_BODY_BYTES, BodyReader, check_text_size, parse_object
 from cake_runtime.api.generation.adapter import Translation
 from cake_runtime.api.generation.ignored import IgnoredParameters
 from cake_runtime.api.generation.leniency import Json
@@ -58,8 +52,7 @@ class ModelService:
         self.model, self.task, self._first_context = status.model, status.task, status.context
         self.started = int(time.time())
         self.activity = Activity()
-        has_vision = pipeline.serving_config.shape.vision
-        self._bodies = BodyReader(MAX_IMAGE_BODY_BYTES if has_vision else 0)
+        self._bodies = BodyReader()
         self._ignored = IgnoredParameters(strict)
         # Small bodies have their own thread, so that they do not wait behind large ones.
         self._small_bodies = ThreadPoolExecutor(1, "tokenizer-small")
@@ -116,8 +109,9 @@ class ModelService:
 
     @asynccontextmanager
     async def _admitted(self, http: web.Request) -> AsyncIterator[bytearray]:
+        images = self.pipeline.serving_config.workload.images
         with self._engine.upload():
-            async with self._bodies.read(http) as body:
+            async with self._bodies.read(http, images) as body:
                 with self._engine.place_in_queue():
                     yield body
 

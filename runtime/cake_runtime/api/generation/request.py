@@ -44,6 +44,7 @@ class MessagePart(msgspec.Struct, omit_defaults=True):
 
 
 TextPart = MessagePart
+"""Its name in release 0.1.0."""
 
 
 class CalledFunction(msgspec.Struct):

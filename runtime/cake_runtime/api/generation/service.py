@@ -9,10 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from cake_runtime.api.bodies import (
-    check_text_size,
-    parse_object,
-)
+from cake_runtime.api.bodies import check_text_size, parse_object
 from cake_runtime.api.errors import ApiError, ContextOverflow
 from cake_runtime.api.generation.adapter import ResponseWriter, Translate, Translation
 from cake_runtime.api.generation.chat_prompt import unused_settings
@@ -25,7 +22,6 @@ from cake_runtime.api.generation.reply_builder import Prompts, ReplyBuilder, Ser
 from cake_runtime.api.generation.request import ChatRequest, CommonParameters, SentImage
 from cake_runtime.api.generation.respond import respond
 from cake_runtime.api.images.chat_images import ChatImages
-from cake_runtime.api.images.processor import not_served
 from cake_runtime.api.images.reader import ImageReader
 from cake_runtime.api.sse import merged
 from cake_runtime.api.text.tokenizer import Tokenizer
@@ -107,11 +103,13 @@ class GenerationService(ModelService):
             sent = params.images if isinstance(params, ChatRequest) else []
             check_text_size(len(body) - sum(len(image.url) for image in sent))
             if sent and isinstance(params, ChatRequest):
-                if self.pipeline.serving_config.shape.vision:
-                    self._check_images(params)
+                if self.pipeline.takes_images:
+                    _check_places(params)
                     return translation, sent
-                ignored = list(translation.ignored)
-                params = without_images(params, ignored)
+                config, ignored = self.pipeline.serving_config, list(translation.ignored)
+                could_see = config.shape.vision or config.without_images
+                cause = self.pipeline.without_images if could_see else ""
+                params = without_images(params, ignored, cause)
                 translation = replace(translation, params=params, ignored=ignored)
             return self._tokenize(translation, context)
 
@@ -122,18 +120,12 @@ class GenerationService(ModelService):
         images = await held.enter_async_context(self._images.read(sources, context))
         return await self._on_thread(body, partial(self._tokenize, translation, context, images))
 
-    def _check_images(self, chat: ChatRequest) -> None:
-        if cause := self.pipeline.without_images:
-            raise not_served(cause)
-        for message in chat.messages:
-            if message.role not in ("user", "tool") and message.images:
-                raise misplaced_image(message.images[0].param)
-
     def _served(self, name: str) -> ServedModel:
-        """Any name that is not an adapter's means the base model."""
-        for number, adapter in enumerate(self.pipeline.serving_config.adapters, 1):
-            if adapter.name == name:
-                return ServedModel(name, number)
+        """An adapter has the spellings that a gateway takes. Any other name means the base."""
+        adapters = [adapter.name for adapter in self.pipeline.serving_config.adapters]
+        for spelling in name, name.removesuffix(":latest"):
+            if (own := spelling.removeprefix(f"{self.model}:")) in adapters:
+                return ServedModel(own, adapters.index(own) + 1)
         return ServedModel(self.model)
 
     def _tokenize(
@@ -172,3 +164,9 @@ class GenerationService(ModelService):
                 sources.append(reply.updates(arrivals, engine.cancel))
             updates = stack.enter_context(merged(sources))
             return await respond(http, writer, updates, headers, params.stream)
+
+
+def _check_places(chat: ChatRequest) -> None:
+    for message in chat.messages:
+        if message.role not in ("user", "tool") and message.images:
+            raise misplaced_image(message.images[0].param)

@@ -1,6 +1,7 @@
 """Fetches an image's URL, from the hosts that --image-host lists and no others."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 
 import aiohttp
@@ -13,6 +14,7 @@ FETCH_SECONDS = 30.0
 """For all of a request's images together."""
 MAX_REDIRECTS = 3
 _REDIRECTS = (301, 302, 303, 307, 308)
+_ENCODED = re.compile("[!-~]+")
 _WAY_OUT = "send it as a data URL"
 _HEADERS = {"Accept": "image/jpeg, image/png, image/webp, image/gif", "Accept-Encoding": "identity"}
 
@@ -25,7 +27,7 @@ class ImageFetcher:
     def checked(self, address: str, base: URL | None = None) -> URL:
         """No error quotes more than the host, since the rest may hold a signature."""
         try:
-            url = base.join(URL(address)) if base else URL(address)
+            url = base.join(_parsed(address)) if base else _parsed(address)
         except ValueError:
             url = URL()
         if url.scheme not in ("http", "https") or not url.raw_host:
@@ -58,6 +60,18 @@ class ImageFetcher:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             cause = type(error).__name__
         raise BadImage(f"could not be fetched from {_host(url)} ({cause}); {_WAY_OUT}")
+
+
+def _parsed(address: str) -> URL:
+    """yarl would change the escapes of the path and the query, which a signature may cover."""
+    url = URL(address)
+    if not _ENCODED.fullmatch(address):
+        return url
+    given = URL(address, encoded=True)
+    path, query = given.raw_path, given.raw_query_string
+    return URL.build(
+        scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True
+    )
 
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:

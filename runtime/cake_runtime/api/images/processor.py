@@ -16,6 +16,8 @@ from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.batch import ImageSpan
 from cake_runtime.image_inputs import pack
 
+_LACKS_TOKEN = "the tokenizer lacks the model's image token; use the model's own"
+
 
 @dataclass(frozen=True, eq=False)
 class ProcessedImage:
@@ -31,8 +33,13 @@ class ProcessedImage:
         return len(self.text) + sum(len(span.data) for span in self.spans)
 
 
-def not_served(cause: str) -> ApiError:
-    return ApiError(f"images are not served, because {cause}", "messages", "unsupported_content")
+class UnusableProcessor(ApiError):
+    """The checkpoint's files are at fault, whatever the image."""
+
+    def __init__(self, cause: str) -> None:
+        message = f"images are not served, because {cause}"
+        super().__init__(message, "messages", "unsupported_content")
+        self.cause = cause
 
 
 class ImageProcessor:
@@ -44,12 +51,14 @@ class ImageProcessor:
             self._family = family(config, settings, image_settings, tokenizer.wrapped)
             self._scale, self._offset = self._family.scale_and_offset()
         except Exception as error:  # transformers raises many kinds for a wrong setting.
-            raise not_served(
+            raise UnusableProcessor(
                 f"the model's processor cannot be loaded ({str(error)[:200]}); put its own "
                 "preprocessor_config.json and processor_config.json beside its weights"
             ) from None
         self.placeholder = self._family.placeholder
         self.token: int = tokenizer.wrapped.get_added_vocab().get(self._family.image_token, -1)
+        if self.token < 0:
+            raise UnusableProcessor(_LACKS_TOKEN)
         self.spelling = self._spelling()
         """All that the chat template writes for an image."""
 
@@ -65,7 +74,7 @@ class ImageProcessor:
         is_feature = numpy.equal(self._tokenizer.encode(text, False), self.token)
         positions = numpy.flatnonzero(is_feature)
         if not len(positions) or len(positions) % len(tiles):
-            raise not_served("the tokenizer lacks the model's image token; use the model's own")
+            raise UnusableProcessor(_LACKS_TOKEN)
         spans = [
             self._span(tile, int(own[0]), is_feature[own[0] : own[-1] + 1])
             for tile, own in zip(tiles, numpy.split(positions, len(tiles)), strict=True)
@@ -86,7 +95,7 @@ class ImageProcessor:
         except TemplateRefusal:
             text = ""
         if text.count(self.placeholder) != 1:
-            raise not_served("the model's chat template takes none; use the model's own")
+            raise UnusableProcessor("the model's chat template takes none; use the model's own")
         between = text.partition("TextBefore")[2].partition("TextAfter")[0]
         return between if self.placeholder in between else self.placeholder
 

@@ -3,12 +3,11 @@
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cached_property
 from operator import attrgetter
-from typing import TypeVar
 
 from cachetools import LRUCache
 
@@ -27,7 +26,6 @@ MAX_HELD_BYTES = 1 << 30
 """What open requests hold of their images, which a replay needs."""
 _FETCHES = 8
 """How many fetched files may be in memory."""
-_T = TypeVar("_T")
 
 
 class ImageReader:
@@ -52,55 +50,74 @@ class ImageReader:
             with _blamed(number, param):
                 (check_data_url if is_data_url(url) else self._fetcher.checked)(url)
         images: list[ProcessedImage] = []
-        seconds, loop = fetch.FETCH_SECONDS, asyncio.get_running_loop()
+        seconds = fetch.FETCH_SECONDS
         with ExitStack() as held:
+            url_bytes = sum(len(url) for url, _ in sources)
+            self._charge(url_bytes)
+            held.callback(self._charge, -url_bytes)
             for number, (url, param) in enumerate(sources, 1):
                 with _blamed(number, param):
                     if is_data_url(url):
-                        images.append(await self._processed(url))
+                        image = await self._processed(url)
                     else:
-                        async with self._fetches:
-                            deadline = loop.time() + seconds
-                            data = await self._fetcher.fetch(url, deadline)
-                            seconds = deadline - loop.time()
-                            images.append(await self._processed(data))
-                            del data
+                        image, seconds = await self._fetched(url, seconds)
+                images.append(image)
                 _check_total(images, context, param)
-                held.enter_context(self._holding(images[-1], len(url)))
+                held.enter_context(self._holding(image))
             yield ChatImages(self._processor, images)
 
     @cached_property
     def _processor(self) -> ImageProcessor:
-        """Its imports take a while, so the thread makes it for the first image."""
         return ImageProcessor(self._tokenizer)
+
+    async def _fetched(self, url: str, seconds: float) -> tuple[ProcessedImage, float]:
+        """Also returns what is left of `seconds`. The wait behind other fetches counts."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
+        try:
+            async with asyncio.timeout_at(deadline):
+                await self._fetches.acquire()
+        except TimeoutError:
+            raise _too_many() from None
+        try:
+            data = await self._fetcher.fetch(url, deadline)
+            left = deadline - loop.time()
+            return await self._processed(data), left
+        finally:
+            self._fetches.release()
 
     async def _processed(self, source: str | bytes) -> ProcessedImage:
         """Takes a data URL or a file's bytes."""
+
+        def process() -> ProcessedImage:
+            return self._processor.process(data_of(source) if isinstance(source, str) else source)
+
         key = await asyncio.to_thread(_digest, source)
         if not (image := self._cache.get(key)):
-            image = await self._run(
-                lambda: self._processor.process(
-                    data_of(source) if isinstance(source, str) else source
-                )
-            )
+            image = await asyncio.get_running_loop().run_in_executor(self._thread, process)
         return self._cache.setdefault(key, image) if image.size <= self._cache.maxsize else image
 
-    async def _run(self, work: Callable[[], _T]) -> _T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-
     @contextmanager
-    def _holding(self, image: ProcessedImage, url_bytes: int) -> Iterator[None]:
-        """Requests share a processed image, and each keeps its own URL."""
-        size = url_bytes + (0 if self._holders[image] else image.size)
-        if self._held_bytes + size > MAX_HELD_BYTES:
-            raise CakeError("too many images are being served; try again soon", "QueueFull")
-        self._held_bytes += size
+    def _holding(self, image: ProcessedImage) -> Iterator[None]:
+        """An image that requests share counts once."""
+        self._charge(0 if self._holders[image] else image.size)
         self._holders[image] += 1
         try:
             yield
         finally:
-            self._holders -= Counter([image])
-            self._held_bytes -= url_bytes + (0 if self._holders[image] else image.size)
+            self._holders[image] -= 1
+            if not self._holders[image]:
+                del self._holders[image]
+                self._charge(-image.size)
+
+    def _charge(self, size: int) -> None:
+        if size > 0 and self._held_bytes + size > MAX_HELD_BYTES:
+            raise _too_many()
+        self._held_bytes += size
+
+
+def _too_many() -> CakeError:
+    return CakeError("too many images are being served; try again soon", "QueueFull")
 
 
 def _digest(source: str | bytes) -> bytes:

@@ -36,6 +36,11 @@ class _Rerank(Options, kw_only=True):
     raw_scores: bool = False
     use_activation: bool = True
 
+    @property
+    def truncates(self) -> bool:
+        """Cohere's clients ask for truncation with a length that may be past the context."""
+        return super().truncates or self.max_tokens_per_doc is not None
+
 
 def translate(given: Json, ignored: list[str]) -> PoolingRequest:
     body = _LENIENCY.read(given, _Rerank, ignored)

@@ -24,6 +24,8 @@ async def hosts(rig):
         match http.path:
             case "/to":
                 raise web.HTTPFound(http.query["url"])
+            case "/signed":
+                return web.Response(text=http.raw_path)
             case "/loop":
                 raise web.HTTPFound("/loop")
             case "/endless" | "/stalled":
@@ -75,6 +77,27 @@ async def test_a_fetch_has_limits(hosts, monkeypatch, path, error):
     with pytest.raises(ApiError, match=error) as raised:
         await fetched([host], f"http://{host}/{path}", 0.1 if path == "stalled" else 30)
     assert "secret" not in str(raised.value)
+
+
+async def test_a_signed_url_is_sent_as_it_was_written(hosts):
+    host, path = next(iter(hosts)), "/signed?key=a%2Fb%3Ac%7e&until=1%2C2"
+    assert await fetched([host], f"http://{host}{path}") == path.encode()
+    assert await fetched([host], f"http://{host}/signed?a=\u00e9") == b"/signed?a=%C3%A9"
+
+
+async def test_the_wait_behind_other_fetches_has_the_same_limit(hosts, monkeypatch):
+    monkeypatch.setattr(fetch, "FETCH_SECONDS", 0.01)
+    monkeypatch.setattr("cake_runtime.api.images.reader._FETCHES", 0)
+    host, _ = hosts
+    reading = ImageReader(None, [host]).read([(f"http://{host}/picture", "messages")], 999)
+    with pytest.raises(CakeError, match="too many images"):
+        await asyncio.wait_for(reading.__aenter__(), 10)
+
+
+async def test_urls_count_before_their_images_are_decoded(monkeypatch):
+    monkeypatch.setattr("cake_runtime.api.images.reader.MAX_HELD_BYTES", 100)
+    with pytest.raises(CakeError, match="too many images"):
+        await ImageReader(None).read([("data:;base64," + "A" * 100, "messages")], 9).__aenter__()
 
 
 async def test_a_url_is_fetched_each_time_and_only_once_all_are_allowed(hosts, vision_checkpoint):

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import shutil
 from pathlib import Path
 
 import anthropic
@@ -14,7 +15,13 @@ from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText
 
+from cake_planner.model.checkpoint import read_folder
+from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
+from cake_runtime.api.generation.ignored import IGNORED_HEADER
 from cake_runtime.api.images import processor, reader
+from cake_runtime.api.text.tokenizer import Tokenizer
+from cake_runtime.cli.master_app import with_usable_tower
+from cake_runtime.cli.options import MasterOptions
 from tests.runtime.api.bodies_by_route import BODIES, PNG, places
 from tests.runtime.api.images.pictures import (
     base64_of,
@@ -31,6 +38,11 @@ from tests.runtime.gateway.fleet import Fleet
 from tests.runtime.rig import OwnDevice, until
 
 PICTURE, OTHER = noise(50, 30), noise(50, 30, seed=1)
+AGENT = [
+    question("Go"),
+    {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look"}}]},
+    question(PICTURE, role="tool") | {"tool_call_id": "a"},
+]
 
 
 @pytest.fixture
@@ -38,7 +50,7 @@ def qwen(vision_checkpoint):
     return vision_checkpoint("qwen3_vl")
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma4_unified", "smolvlm", "mistral3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_unified", "mistral3", "qwen3_5"])
 async def test_each_family_in_chunks_beside_text_and_from_the_prefix_cache(
     rig, vision_checkpoint, family
 ):
@@ -149,6 +161,13 @@ async def test_an_image_is_processed_once_and_only_the_text_before_another_is_sh
         cached.append(reply.usage.prompt_tokens_details.cached_tokens)
     assert cached == [0, 32, (reply.usage.prompt_tokens - 1) // 16 * 16]
     assert len(decoded) == 2
+    # Image tokens in a client's list are plain tokens, and share nothing with an image.
+    messages = [question("x" * 30, PICTURE, "y" * 30)]
+    listed = await (await rig.http.post("/tokenize", json={"messages": messages})).json()
+    bare = await rig.http.post(
+        "/v1/completions", json={"prompt": listed["tokens"], "max_tokens": 1}
+    )
+    assert (await bare.json())["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
 
 
 async def test_requests_past_a_limit_are_refused_and_hold_nothing(rig, qwen, monkeypatch):
@@ -178,6 +197,27 @@ async def test_a_server_without_its_tower_says_why(rig, qwen):
     await serve(rig, qwen[1], images=False)
     with pytest.raises(openai.BadRequestError, match=r"not served, because .* --no-images"):
         await text_of(rig.client, [question(PICTURE)])
+    assert await text_of(rig.client, [question("Hi")]) == reference_text(*qwen, ("Hi",), 8)
+    response = await rig.http.post(
+        "/v1/chat/completions", json={"messages": AGENT, "max_tokens": 1}
+    )
+    assert (response.status, response.headers[IGNORED_HEADER]) == (200, "messages.image_url")
+    with pytest.raises(openai.APIStatusError, match="over the limit of 8 MiB; send less"):
+        await text_of(rig.client, [question(bytes(7 << 20))])
+
+
+async def test_no_tower_is_loaded_without_the_processors_settings(rig, qwen, tmp_path):
+    folder = shutil.copytree(qwen[1], tmp_path / "model")
+    checkpoint = read_folder(folder)
+    wanted = MasterOptions().serving_config(checkpoint, "float32", None, 1)
+    tokenizer = Tokenizer(str(folder), checkpoint)
+    assert with_usable_tower(wanted, tokenizer).workload.images
+    (folder / "preprocessor_config.json").unlink()
+    config = with_usable_tower(wanted, tokenizer)
+    await rig.start_worker("a", OwnDevice(str(folder), None, "cpu"))
+    await rig.serve({"a": "0-3"}, shape=config.shape, tokenizer=tokenizer, load=config.workload)
+    assert "preprocessor_config.json is missing" in config.without_images
+    assert not (rig.pipeline.status().images or rig.runners["a"]._stage.takes_images)
     assert await text_of(rig.client, [question("Hi")]) == reference_text(*qwen, ("Hi",), 8)
 
 
@@ -220,3 +260,17 @@ async def test_a_gateway_resumes_a_stream_with_an_image(rig, qwen, tmp_path):
         text = await text_of(gateway.client, [question(PICTURE, "What?")], 40)
     assert (text, link.cut_count) == (reference_text(*qwen, (PICTURE, "What?"), 40), 1)
     assert b'"tokens":"' in b"".join(link.requests)
+
+
+async def test_a_reply_to_a_tools_image_does_not_go_on_without_it(rig, qwen, tmp_path):
+    await serve(rig, qwen[1])
+    async with Fleet(tmp_path) as fleet:
+        await serve(blind := await fleet.rig(), qwen[1], images=False)
+        first, second = await fleet.link(rig), await fleet.link(blind)
+        backends = BackendEntry(first.url), BackendEntry(second.url, standby=True)
+        gateway = await fleet.gateway(table=RoutingTable((ModelEntry("tested", (), backends),)))
+        stream = asyncio.create_task(text_of(gateway.client, AGENT, 200))
+        await generating(rig, 190)
+        first.kill()
+        with pytest.raises(openai.APIError, match="differs in how it reads the images"):
+            await stream

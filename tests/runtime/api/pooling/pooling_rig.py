@@ -57,7 +57,7 @@ class PoolingRig(Rig):
             checkpoint,
             config,
             settings,
-            lambda engine: Pipeline(name, config, topology, engine, credentials(KEY)),
+            lambda config, engine: Pipeline(name, config, topology, engine, credentials(KEY)),
             telemetry[0] or Telemetry("cake-master", TelemetrySettings.of({})),
             None,
         ).pooling()

@@ -105,6 +105,9 @@ async def test_each_reranking_client_gets_its_form(rig, tmp_path):
     titled = [{"title": text} for text in texts]
     assert_close(await rig.scores("w9", titled, rank_fields=["title"]), scores)
     assert_close(await rig.scores("w9", ["w5 w6 w7"], max_tokens_per_doc=2), scores[2:])
+    long = random_texts(400)
+    cut = await rig.scores("w9", long, truncate=True)
+    assert_close(await rig.scores("w9", long, max_tokens_per_doc=4096), cut)
     assert await rig.scores("w9", []) == []
     for documents, words in (titled, "rank_fields"), (random_texts(317), "with the query"):
         status, body = await rig.post("/v1/rerank", query="w9", documents=documents)

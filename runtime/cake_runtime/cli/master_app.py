@@ -50,8 +50,12 @@ class MasterApp:
             settings.pipelined_speculation,
         )
         engine = Engine(scheduler, settings.failover_seconds, settings.max_queue)
+        config = _with_usable_tower(self.config, tokenizer)
+        if settings.image_host and not config.workload.images:
+            note = "--image-host has no use, as this server takes no images; leave it out"
+            config = replace(config, notes=(*config.notes, note))
         app = api_app(
-            pipeline := self.pipeline_of(with_usable_tower(self.config, tokenizer), engine),
+            pipeline := self.pipeline_of(config, engine),
             engine,
             tokenizer,
             settings.api_key,
@@ -87,7 +91,7 @@ class MasterApp:
         return self.config.workload.concurrency if self.config.shape.recurrent else 0
 
 
-def with_usable_tower(config: ServingConfig, tokenizer: Tokenizer) -> ServingConfig:
+def _with_usable_tower(config: ServingConfig, tokenizer: Tokenizer) -> ServingConfig:
     """No stage loads a vision tower for which the master could prepare no image."""
     try:
         if config.workload.images:

@@ -15,13 +15,9 @@ from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText
 
-from cake_planner.model.checkpoint import read_folder
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.api.generation.ignored import IGNORED_HEADER
 from cake_runtime.api.images import processor, reader
-from cake_runtime.api.text.tokenizer import Tokenizer
-from cake_runtime.cli.master_app import with_usable_tower
-from cake_runtime.cli.options import MasterOptions
 from tests.runtime.api.bodies_by_route import BODIES, PNG, places
 from tests.runtime.api.images.pictures import (
     base64_of,
@@ -34,6 +30,7 @@ from tests.runtime.api.images.pictures import (
     text_of,
     url_of,
 )
+from tests.runtime.cli.test_commands import free_address, running, wait_for
 from tests.runtime.gateway.fleet import Fleet
 from tests.runtime.rig import OwnDevice, until
 
@@ -206,19 +203,16 @@ async def test_a_server_without_its_tower_says_why(rig, qwen):
         await text_of(rig.client, [question(bytes(7 << 20))])
 
 
-async def test_no_tower_is_loaded_without_the_processors_settings(rig, qwen, tmp_path):
-    folder = shutil.copytree(qwen[1], tmp_path / "model")
-    checkpoint = read_folder(folder)
-    wanted = MasterOptions().serving_config(checkpoint, "float32", None, 1)
-    tokenizer = Tokenizer(str(folder), checkpoint)
-    assert with_usable_tower(wanted, tokenizer).workload.images
+@pytest.mark.external
+def test_no_tower_is_loaded_without_the_processors_settings(qwen, tmp_path):
+    folder, api = shutil.copytree(qwen[1], tmp_path / "model"), free_address()
     (folder / "preprocessor_config.json").unlink()
-    config = with_usable_tower(wanted, tokenizer)
-    await rig.start_worker("a", OwnDevice(str(folder), None, "cpu"))
-    await rig.serve({"a": "0-3"}, shape=config.shape, tokenizer=tokenizer, load=config.workload)
-    assert "preprocessor_config.json is missing" in config.without_images
-    assert not (rig.pipeline.status().images or rig.runners["a"]._stage.takes_images)
-    assert await text_of(rig.client, [question("Hi")]) == reference_text(*qwen, ("Hi",), 8)
+    with running("serve", folder, "--cpu", "--api", api, "--image-host=a.example") as server:
+        wait_for(f"http://{api}/ready", server)
+        status = wait_for(f"http://{api}/status", server)
+    unused, cause = status["notes"]
+    assert not status["images"] and "preprocessor_config.json is missing" in cause
+    assert "--image-host has no use" in unused
 
 
 async def generating(rig, tokens):

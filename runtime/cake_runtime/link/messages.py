@@ -298,7 +298,8 @@ class Forward(_Message, tag="Forward", frozen=True):
     dropped: bool = False
     """There is nothing to compute, but every later stage still needs the delta."""
     images: dict[bytes, bytes] = {}
-    """For the first stage alone: the data of the delta's images, by digest."""
+    """For the first stage alone: the data of the delta's images, by digest. It is empty for one
+    that was also in the last frame with images."""
 
 
 class Cancel(_Message, tag="Cancel", frozen=True):

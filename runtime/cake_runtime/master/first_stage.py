@@ -22,15 +22,24 @@ class FirstStage:
     stages: Sequence[Link] = ()
     """The link to each stage's worker. It is empty if one is below `FeatureLevel.SPECULATION`."""
     _encoder: DeltaEncoder = field(default_factory=DeltaEncoder, init=False, compare=False)
+    _last_images: set[bytes] = field(default_factory=set, init=False, compare=False)
 
     def send_batch(self, batch_id: int, chunks: list[Chunk]) -> None:
         """The result comes back on the last stage's link, to `Route._handle_message`."""
         stamp = SendStamp(MASTER, time.time_ns()) if any(chunk.trace for chunk in chunks) else None
         whole, delta = ([], self._encoder.encode(chunks)) if self.stages else (chunks, None)
-        images = {image.digest: image.data for chunk in chunks for image in chunk.images}
+        images = self._images(chunks)
         self.link.send(
             Forward(self.epoch, batch_id, 0, whole, stamp=stamp, delta=delta, images=images)
         )
+
+    def _images(self, chunks: list[Chunk]) -> dict[bytes, bytes]:
+        """A large image overlaps several chunks, and is sent only with the first."""
+        spans, kept = (image for chunk in chunks for image in chunk.images), self._last_images
+        if images := {i.digest: b"" if i.digest in kept else i.data for i in spans}:
+            kept.clear()
+            kept.update(images)
+        return images
 
     def cancel(self, batch_ids: list[int]) -> None:
         """A result may still come for each."""

@@ -100,6 +100,7 @@ class StageExecutor:
             first: DeltaDecoder(assign, self._shape, self._is_last(hop))
             for first, hop in self._hops.items()
         }
+        self._last_images: dict[bytes, bytes] = {}
         self._links = {_TO_MASTER: master}
         self._serving = self._withdrawn = False
         self._task = asyncio.create_task(self._load_and_serve())
@@ -124,8 +125,11 @@ class StageExecutor:
         if batch.delta:
             require(batch.layer in self._decoders, "its layer is not here")
             chunks = self._decoders[batch.layer].decode(batch.delta)
-            for chunk in chunks if batch.images else ():
-                chunk.images = [image.with_data(batch.images) for image in chunk.images]
+            if batch.images:
+                kept = self._last_images
+                self._last_images = {k: new or kept.get(k, b"") for k, new in batch.images.items()}
+                for chunk in chunks:
+                    chunk.images = [image.with_data(self._last_images) for image in chunk.images]
             batch = replace(batch, chunks=chunks, images={})
         if not self._queue_space.acquire(blocking=False):
             raise BadFrame(f"a frame was refused: {MAX_QUEUED_BATCHES} batches are waiting")

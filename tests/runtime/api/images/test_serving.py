@@ -18,6 +18,7 @@ from transformers import AutoModelForImageTextToText
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.api.generation.ignored import IGNORED_HEADER
 from cake_runtime.api.images import processor, reader
+from cake_runtime.worker.executor import StageExecutor
 from tests.runtime.api.bodies_by_route import BODIES, PNG, places
 from tests.runtime.api.images.pictures import (
     base64_of,
@@ -268,3 +269,15 @@ async def test_a_reply_to_a_tools_image_does_not_go_on_without_it(rig, qwen, tmp
         first.kill()
         with pytest.raises(openai.APIError, match="differs in how it reads the images"):
             await stream
+
+
+async def test_an_image_in_several_chunks_is_sent_once(rig, qwen, monkeypatch):
+    sent, submit = [], StageExecutor.submit
+    monkeypatch.setattr(
+        StageExecutor, "submit", lambda own, b: sent.extend(b.images.values()) or submit(own, b)
+    )
+    monkeypatch.setattr("cake_runtime.master.scheduler.MIN_PREFILL_TOKENS", 1)
+    monkeypatch.setattr("cake_runtime.model.vision.encoder.LRUCache.get", lambda *_: None)
+    await serve(rig, qwen[1])
+    assert await text_of(rig.client, [question(PICTURE)]) == reference_text(*qwen, (PICTURE,), 8)
+    assert len(sent) > 1 and sum(map(bool, sent)) == 1

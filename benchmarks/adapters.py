@@ -43,7 +43,6 @@ def adapters(tokens: int = STEPS, rounds: int = ROUNDS, model: str = MODEL) -> I
 
 def _rate(server: Server, models: Sequence[str], tokens: int) -> float:
     replies = server.ask_concurrently(len(models), steps=tokens, models=models)
-    # A server takes a name that it does not know for its base.
     if (answered := [reply.model for reply in replies]) != list(models):
         raise RuntimeError(f"{models} were asked for, but {answered} have answered")
     return concurrent_rate(replies)

@@ -114,6 +114,7 @@ class Rig(AsyncExitStack):
         address="127.0.0.1:0",
         draft_bytes=0,
         adapters=(),
+        aliases=(),
         **engine,
     ):
         serving_config = ServingConfig(
@@ -124,6 +125,7 @@ class Rig(AsyncExitStack):
             run=run,
             draft_bytes=draft_bytes,
             adapters=adapters,
+            aliases=aliases,
         )
         self.engine = Engine(
             Scheduler(state_slots=serving_config.workload.concurrency * shape.recurrent), **engine

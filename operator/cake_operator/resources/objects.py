@@ -213,6 +213,8 @@ def master(
         env, key = API_KEY_ENV, None
     if spec.draft:  # The master's own pod has no room for it, if the plan has none.
         env = env | {"CAKE_LOCAL_DRAFT": "false"}
+    if version.adapters:  # The master then no longer answers to any name.
+        env = env | {"CAKE_CLUSTER_NAME": cluster.name}
     settings = _with_telemetry(cluster, spec.master)
     if version.decodes_images and not settings.resources:
         settings = structs.replace(settings, resources=IMAGE_REQUESTS)

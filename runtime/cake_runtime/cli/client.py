@@ -44,6 +44,7 @@ class ErrorBody(msgspec.Struct):
 
 class ListedModel(msgspec.Struct):
     id: str
+    parent: Any = None
 
 
 class ModelList(msgspec.Struct):
@@ -82,7 +83,8 @@ class ChatClient:
 
         It also raises for a model that writes no text, and wakes none.
         """
-        names = self._model_names()
+        # A request that names no model gets the base of a single model's adapters.
+        names = [each.id for each in self._models() if model or not each.parent]
         if len(names) > 1 and model not in names:  # They may all be names of a single model.
             list(self._lines("GET", f"/models/{quote(model or '-')}"))
         self._require_chat_model(model or "")
@@ -96,10 +98,10 @@ class ChatClient:
         if status.task != "generate":
             raise CakeError(str(wrong_task(status.model, status.task, "generate")))
 
-    def _model_names(self) -> list[str]:
+    def _models(self) -> list[ListedModel]:
         body = b"".join(self._lines("GET", "/models"))
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            return [model.id for model in msgspec.json.decode(body, type=ModelList).data]
+            return msgspec.json.decode(body, type=ModelList).data
         return []
 
     def complete(self, request: dict[str, Any]) -> Generator[StreamEvent]:
@@ -156,7 +158,7 @@ class ChatClient:
             raise CakeError(message)
 
     def _choice_advice(self) -> str:
-        if names := self._model_names():
+        if names := [each.id for each in self._models()]:
             return f"choose a model of {self._url} with --model: {', '.join(names)}"
         return f"{self._url} has no model yet; add one, or name another server with --server"
 

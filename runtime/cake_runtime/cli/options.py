@@ -359,6 +359,8 @@ class MasterOptions:
             config,
             workload=replace(config.workload, adapter_weights=adapter_weights(adapters, base)),
             adapters=tuple(ServedAdapter.of(each, config.workload.images) for each in adapters),
+            # The operator sets the variable.
+            aliases=(model, os.environ.get("CAKE_CLUSTER_NAME", "")),
             notes=tuple(unserved_beside(model, base, adapters) if model else ()),
         )
 

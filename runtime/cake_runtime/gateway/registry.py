@@ -177,8 +177,9 @@ class Registry:
 
     def candidates(self, name: str) -> list[Model]:
         """The models that answer to a name, the ready ones first."""
-        if len(self.models) == 1:
-            return [*self.models.values()]
+        models = [*self.models.values()]
+        if len(models) == 1 and not (name and models[0].adapters):
+            return models
         if found := self.named(name):
             if _is_one_model(found):
                 return found

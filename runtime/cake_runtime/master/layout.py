@@ -67,6 +67,8 @@ class ServingConfig:
     """The draft model's memory, which is set aside on the device of the worker that has `draft`."""
     adapters: tuple[ServedAdapter, ...] = ()
     """`Chunk.adapter` counts these from 1."""
+    aliases: tuple[str, ...] = ()
+    """The base model's names beside the served one. Without adapters, any name means it."""
     notes: tuple[str, ...] = ()
     """For `MasterStatus.notes`."""
     without_images: str = ""

@@ -1,11 +1,13 @@
 """How a gateway names and routes adapters. The fake model ignores their weights."""
 
 import asyncio
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
+from cake_runtime.cli.client import ChatClient
 from cake_runtime.weights.adapters import ServedAdapter
 from tests.runtime.fakes import expected_text
 from tests.runtime.gateway.fleet import until_generated
@@ -87,4 +89,21 @@ async def test_a_master_takes_the_same_spellings(fleet):
     master = (await fleet.master(adapters=adapters(own="1"))).rig
     for name in "own:latest", "tested:own", "tested:own:latest":
         assert (await reply_to(master, name)).model == "own"
-    assert (await reply_to(master, "other:own")).model == "tested"
+    with pytest.raises(openai.NotFoundError):
+        await reply_to(master, "other:own")
+
+
+async def test_with_adapters_an_unknown_name_gets_404(fleet):
+    master = await fleet.master(adapters=adapters(sql="1"), aliases=("cluster",))
+    gateway = await fleet.gateway(master)
+    async with openai.AsyncOpenAI(base_url=f"{master.url}/v1", api_key="none") as client:
+        direct = SimpleNamespace(client=client)
+        assert (await reply_to(direct, "cluster")).model == "tested"
+        for server, url in (direct, master.url), (gateway, gateway.url):
+            for name, served in ("", "tested"), ("tested", "tested"), ("sql:latest", "sql"):
+                assert (await reply_to(server, name)).model == served
+            with pytest.raises(openai.NotFoundError, match="there is no model 'sqll'"):
+                await reply_to(server, "sqll")
+            with pytest.raises(openai.NotFoundError):
+                await server.client.models.retrieve("sqll")
+            await asyncio.to_thread(ChatClient(f"{url}/v1", None).check)

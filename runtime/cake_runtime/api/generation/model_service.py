@@ -16,9 +16,11 @@ from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import Task
 from cake_runtime.activity import Activity
 from cake_runtime.api.bodies import SMALL_BODY_BYTES, BodyReader, check_text_size, parse_object
+from cake_runtime.api.errors import ApiError
 from cake_runtime.api.generation.adapter import Translation
 from cake_runtime.api.generation.ignored import IgnoredParameters
 from cake_runtime.api.generation.leniency import Json
+from cake_runtime.api.generation.reply_builder import ServedModel
 from cake_runtime.api.generation.resume import Fingerprint
 from cake_runtime.api.json_stream import send_json
 from cake_runtime.api.tasks import wrong_task
@@ -61,6 +63,22 @@ class ModelService:
     @property
     def context(self) -> int:
         return self._engine.context or self._first_context
+
+    def served(self, name: str) -> ServedModel:
+        """What a request's `model` means. Without adapters, any name means the model."""
+        config = self.pipeline.serving_config
+        bases = "", self.model, *config.aliases
+        known = dict.fromkeys(bases, ServedModel(self.model))
+        for number, adapter in enumerate(config.adapters, 1):
+            spellings = adapter.name, *(f"{base}:{adapter.name}" for base in bases if base)
+            known |= dict.fromkeys(spellings, ServedModel(adapter.name, number))
+        # Ollama's clients add the tag.
+        found = known.get(name) or known.get(name.removesuffix(":latest"))
+        if config.adapters and not found:
+            names = ", ".join([self.model, *(adapter.name for adapter in config.adapters)])
+            message = f"there is no model {name[:200]!r}; use one of {names}"
+            raise ApiError(message, "model", "model_not_found", 404)
+        return found or known[""]
 
     def fingerprint(self) -> Fingerprint:
         return self.pipeline.fingerprint() | {"tokenizer": self.tokenizer.digest}

@@ -18,7 +18,7 @@ from cake_runtime.api.generation.defaults import RequestDefaults
 from cake_runtime.api.generation.http_span import HttpSpan
 from cake_runtime.api.generation.model_service import ModelService
 from cake_runtime.api.generation.reply import Reply
-from cake_runtime.api.generation.reply_builder import Prompts, ReplyBuilder, ServedModel, tokenize
+from cake_runtime.api.generation.reply_builder import Prompts, ReplyBuilder, tokenize
 from cake_runtime.api.generation.request import ChatRequest, CommonParameters, SentImage
 from cake_runtime.api.generation.respond import respond
 from cake_runtime.api.images.chat_images import ChatImages
@@ -65,7 +65,7 @@ class GenerationService(ModelService):
                 async with self._admitted(http) as body:
                     translation, prompts = await self._prepare(body, translate, self.context, held)
                     params, resume = translation.params, translation.resume
-                    model = self._served(params.model)
+                    model = self.served(params.model)
                     http_span.set_model(model.name)
                     # --strict must not end a reply that a lenient master began.
                     headers = self._ignored.report(() if resume.choices else translation.ignored)
@@ -119,14 +119,6 @@ class GenerationService(ModelService):
         sources = [(image.url, image.param) for image in result]
         images = await held.enter_async_context(self._images.read(sources, context))
         return await self._on_thread(body, partial(self._tokenize, translation, context, images))
-
-    def _served(self, name: str) -> ServedModel:
-        """An adapter has the spellings that a gateway takes. Any other name means the base."""
-        adapters = [adapter.name for adapter in self.pipeline.serving_config.adapters]
-        for spelling in name, name.removesuffix(":latest"):
-            if (own := spelling.removeprefix(f"{self.model}:")) in adapters:
-                return ServedModel(own, adapters.index(own) + 1)
-        return ServedModel(self.model)
 
     def _tokenize(
         self, translation: Translation, context: int, images: ChatImages | None = None

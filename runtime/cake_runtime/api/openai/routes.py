@@ -20,8 +20,7 @@ def routes(service: ModelService) -> list[web.RouteDef]:
         return web.json_response(model_list(list(cards(http).values())))
 
     async def one_model(http: web.Request) -> web.Response:
-        found = cards(http)  # As in a chat request, any other name means the model.
-        return web.json_response(found.get(http.match_info["model"], found[service.model]))
+        return web.json_response(cards(http)[service.served(http.match_info["model"]).name])
 
     return [
         web.get("/v1/models", models),

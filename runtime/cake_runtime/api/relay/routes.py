@@ -25,7 +25,10 @@ def routes(service: GenerationService) -> list[web.RouteDef]:
             draining=lambda: service.pipeline.draining,
             defaults=service.defaults,
         )
-        params = msgspec.structs.replace(request.params, stream=True)
+        # The gateway sees from the reply that an adapter is missing, and tries another master.
+        adapters = (adapter.name for adapter in service.pipeline.serving_config.adapters)
+        model = request.params.model if request.params.model in adapters else ""
+        params = msgspec.structs.replace(request.params, stream=True, model=model)
         return Translation(params, writer, request.ignored, request.names, request.resume)
 
     chat, completion = RelayRequest[ChatRequest], RelayRequest[CompletionRequest]

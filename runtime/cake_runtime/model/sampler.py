@@ -26,7 +26,8 @@ _CANDIDATES = 256
 _FIXED_ONE = 2.0**40
 """A probability of 1 in the fixed-point format of the cumulative sums."""
 _ELEMENTS_AT_ONCE = 1 << 22
-_MAX_RUNS = 64
+_MAX_RUN = 64
+"""How many logits a GPU compares in the first step of finding the largest."""
 _GPU_SORT_ROWS = 16
 """How many rows a GPU sorts at once. A sort takes about 50 bytes for each logit."""
 
@@ -150,7 +151,7 @@ def _max(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Works like `logits.max(1)`. torch would search a row on one SM, so a GPU takes two steps."""
     if _is_on_host(logits):
         return logits.max(1)
-    runs = torch.unflatten(logits, 1, (math.gcd(logits.shape[1], _MAX_RUNS), -1))
+    runs = torch.unflatten(logits, 1, (-1, math.gcd(logits.shape[1], _MAX_RUN)))
     maxima, places = runs.max(2)
     maximum, run = maxima.max(1)
     return maximum, places.gather(1, run[:, None])[:, 0].add_(run, alpha=runs.shape[2])

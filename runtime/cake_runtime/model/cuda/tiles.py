@@ -15,7 +15,7 @@ compiles every variant."""
 _MAX_SPLITS = 8
 _MAX_GRAPH_ROWS = 128
 _WARPS_PER_PROCESSOR = 6
-"""A matmul with fewer warps than this is split."""
+"""A matmul is split until each SM has a program, and this many warps."""
 _REGISTERS = 128
 """With this many registers for a thread, an SM holds 16 warps."""
 _MIN_DOT = 16
@@ -60,9 +60,10 @@ def for_matrix(
     tile = for_rows(card, layout, rows, columns)
     if rows == 1:
         return tile
-    warps, splits = cdiv(features, tile.features) * cdiv(rows, tile.rows) * tile.warps, 1
+    programs, splits = cdiv(features, tile.features) * cdiv(rows, tile.rows), 1
+    enough = card.processors * max(_WARPS_PER_PROCESSOR / tile.warps, 1)
     most = min(_MAX_SPLITS, columns // (2 * tile.width))
-    while 2 * splits <= most and warps * splits < _WARPS_PER_PROCESSOR * card.processors:
+    while 2 * splits <= most and programs * splits < enough:
         splits *= 2
     return tile._replace(splits=splits, prefetch=2 * tile.width if rows <= 32 else 0)
 

@@ -3,10 +3,14 @@
 from typing import Any
 
 from peft import LoraConfig
+from transformers import AutoConfig
 from trl import DPOConfig, GRPOConfig
 
 from cake_planner.errors import CakeError
 from cake_recipes.settings import Positive, Recipe
+
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
+_ATTENTION = r".*\.(self_attn|linear_attn)\.\w*proj\w*"
 
 
 class PolicyRecipe(Recipe, kw_only=True):
@@ -29,6 +33,10 @@ def _lora(recipe: PolicyRecipe, arguments: DPOConfig | GRPOConfig) -> LoraConfig
         return None
     if arguments.fsdp:
         raise CakeError("an adapter cannot be merged into sharded weights; drop lora_rank or fsdp")
-    return LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
-    )
+    config = AutoConfig.from_pretrained(
+        recipe.model, revision=recipe.model_revision, trust_remote_code=arguments.trust_remote_code
+    ).get_text_config()
+    # peft's "all-linear" includes routers and routed experts, whose adapters cannot be served.
+    has_experts = any(getattr(config, name, 0) for name in _EXPERT_COUNTS)
+    targets = _ATTENTION if has_experts else "all-linear"
+    return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=targets)

@@ -3,9 +3,9 @@
 import torch
 
 from cake_runtime.model import recurrent
-from cake_runtime.model.cuda.backend import KERNEL_TOLERANCES
 from cake_runtime.model.cuda.kernels import recurrent as kernels
 from cake_runtime.model.cuda.selftest import recurrent_probe
+from cake_runtime.model.cuda.selftest.failures import KERNEL_TOLERANCES
 from cake_runtime.model.cuda.selftest.probe_model import deviation
 from cake_runtime.model.recurrent import Recurrent, RecurrentState
 from tests.runtime.model.cuda.kernels import test_recurrent as cases

@@ -4,12 +4,14 @@ from pathlib import Path
 import pytest
 from transformers import pipeline
 
+from cake_planner.model.adapter_reader import read_adapters
 from cake_planner.model.hub import read_model
 from cake_planner.model.memory import workload
 from cake_recipes.dpo import command
 from cake_runtime.api.text.tokenizer import Tokenizer
 from tests.recipes import toys
 from tests.runtime.rig import OwnDevice, Rig
+from tests.runtime.tiny import tiny_model
 
 
 @pytest.fixture(scope="module", params=["null", 8], ids=["whole", "lora"])
@@ -67,3 +69,12 @@ def greedy(folder):
     prompt = toys.said("user", "cat tea key")
     (answer,) = pipeline("text-generation", folder)(prompt, max_new_tokens=6, do_sample=False)
     return answer["generated_text"][-1]["content"].split()
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3"])
+def test_the_adapter_of_a_mixture_of_experts_can_be_served(family, tmp_path):
+    base = toys.save_model(tmp_path / "base", tiny_model(family))
+    rows = toys.save_rows(tmp_path / "train.jsonl", toys.preferences(8))
+    settings = {"lora_rank": 4, "use_cpu": True, "max_steps": 1}
+    command.run(toys.flags(model=base, dataset=rows, output_dir=tmp_path / "out", **settings))
+    assert read_adapters([f"dpo={tmp_path}/out/adapter"], read_model(base))

@@ -5,7 +5,6 @@ The self-test is needed because GPUs differ, and so does the code that Triton ge
 
 import gc
 import logging
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from cake_runtime.model.backend import Backend
 from cake_runtime.model.cuda.fast_paths import FastPath, warn_without
 from cake_runtime.model.cuda.selftest import probe_model
-from cake_runtime.model.errors import is_out_of_memory
+from cake_runtime.model.cuda.selftest.failures import failure_of, kernel_failure, raise_if_fatal
 from cake_runtime.model.meta_model import MetaModel
 from cake_runtime.model.quantize import QUANTIZERS
 
@@ -21,8 +20,6 @@ log = logging.getLogger(__name__)
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 """Two or three times the error that rounding alone causes in the probe model's logits."""
-KERNEL_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-"""The tolerances for the output of a single kernel."""
 
 
 def cuda_backend(
@@ -42,7 +39,7 @@ def cuda_backend(
         small = probe_model.shrink(meta_model)
         wanted = probe_model.logits(Backend(small, *settings))
     except Exception as error:
-        _raise_if_fatal(error, device)
+        raise_if_fatal(error, device)
         warn_without("any fast path", repr(error))
         plain = Backend(meta_model, device, dtype, quantization)
         plain.lost_paths = {path.value: repr(error) for path in FastPath.of(meta_model)}
@@ -50,8 +47,8 @@ def cuda_backend(
 
     def self_test(path: FastPath, on: list[FastPath]) -> str | None:
         for kernel, found, exact in kernel_checks.comparisons(path, meta_model, *settings):
-            if not (deviation := probe_model.deviation(found, exact)) <= KERNEL_TOLERANCES[dtype]:
-                return f"for {kernel}, the kernel differs from plain torch by {deviation:.2%}"
+            if failure := kernel_failure(kernel, found, exact, dtype):
+                return failure
         trial = FastBackend(small, *settings, [*on, path], probe_model.BUCKETS, warm_rows=())
         deviation = probe_model.deviation(probe_model.logits(trial), wanted)
         if not deviation <= TOLERANCES[dtype]:
@@ -63,7 +60,7 @@ def cuda_backend(
     for path in FastPath.of(meta_model):
         if missing := path.lacks(meta_model, paths):
             lost[path.value] = f"it needs {missing[0].value}"
-        elif failure := _failure_of(partial(self_test, path, paths), device):
+        elif failure := failure_of(partial(self_test, path, paths), device):
             lost[path.value] = failure
             warn_without(path.value, failure)
         else:
@@ -74,20 +71,3 @@ def cuda_backend(
     backend = FastBackend(meta_model, device, dtype, quantization, paths)
     backend.lost_paths = lost
     return backend
-
-
-def _failure_of(check: Callable[[], str | None], device: torch.device) -> str | None:
-    try:
-        with torch.inference_mode():
-            return check()
-    except Exception as error:
-        _raise_if_fatal(error, device)
-        return repr(error)
-
-
-def _raise_if_fatal(error: Exception, device: torch.device) -> None:
-    """Raises if plain torch would fail too: the GPU is out of memory, or has a sticky error."""
-    if is_out_of_memory(error):
-        raise error
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -81,13 +81,14 @@ def attend_to_stored(
     widest = max(padded_dim, padded_value_dim)
     tile = tiles.for_attention(gpu, rows, kv_heads, group, dim, widest, decodes)
     parts = output = query.new_empty((rows, heads, value_dim))
-    log_sums = None
+    # Text passes its positions, so that the first image compiles no variant.
+    last_keys, log_sums = batch.positions if batch.last_keys is None else batch.last_keys, None
     if tile.max_splits > 1:
         parts = query.new_empty((rows, heads, tile.splits, value_dim), dtype=torch.float32)
         log_sums = query.new_empty((rows, heads, tile.splits), dtype=torch.float32)
     _attend[rows * group // tile.queries + chunks, kv_heads, tile.splits](
         *(query, kv_cache.keys, kv_cache.values, kv_cache.key_scales, kv_cache.value_scales),
-        *(parts, log_sums, batch.spans, batch.block_tables, sinks, chunks),
+        *(parts, log_sums, batch.spans, batch.block_tables, last_keys, sinks, chunks),
         *(min(window or _NO_WINDOW, _NO_WINDOW), float(scale), cap and float(cap)),
         *(kv_heads, group, dim, padded_dim, value_dim, padded_value_dim),
         *(latent_dim, spec.chunked, tile.queries, tile.keys, BLOCK_TOKENS, gpu.warpgroups),
@@ -160,7 +161,7 @@ def _slots(block_table, positions, valid, BLOCK: tl.constexpr):
     return tl.load(block_table + positions // BLOCK, valid).to(tl.int64) * BLOCK + positions % BLOCK
 
 
-@triton.jit(do_not_specialize=["spans", "block_tables", "chunks", "window"])
+@triton.jit(do_not_specialize=["spans", "block_tables", "last_keys", "chunks", "window"])
 def _attend(
     query,
     keys,
@@ -171,6 +172,7 @@ def _attend(
     log_sums,
     spans,
     block_tables,
+    last_keys,
     sinks,
     chunks,
     window,
@@ -201,9 +203,11 @@ def _attend(
     first_position = start + first_query // GROUP
     oldest = tl.maximum(first_position + 1 - window, 0)
     newest = start + tl.minimum((first_query + QUERY_TILE - 1) // GROUP, rows - 1)
-    keys_per_split = tl.cdiv(newest + 1 - oldest, splits * KEY_TILE) * KEY_TILE
+    # An image's tokens see each other. A later row never sees less.
+    last_key = tl.load(last_keys + first_row + newest - start, rows > 0, other=-1)
+    keys_per_split = tl.cdiv(last_key + 1 - oldest, splits * KEY_TILE) * KEY_TILE
     begin = oldest + split * keys_per_split
-    end = tl.minimum(begin + keys_per_split, newest + 1)
+    end = tl.minimum(begin + keys_per_split, last_key + 1)
     if PDL and PREFETCH:  # noqa: SIM102 - This test is made at compile time.
         if (first_query < rows * GROUP) & (begin < end):
             firsts = tl.minimum(begin + tl.arange(0, KEY_TILE), end - 1)
@@ -224,6 +228,7 @@ def _attend(
     q = tl.load(own_query + dims, valid[:, None] & (dims < DIM), other=0.0)
     if LATENT_DIM:
         latent_q = tl.load(own_query + value_dims, valid[:, None] & (value_dims < VALUE_DIM), 0.0)
+    last_seen = tl.load(last_keys + first_row + queries // GROUP, valid, other=0)[:, None]
     reach = (positions % window + 1)[:, None] if CHUNKED else window
     # Every query of the tile sees the keys from here up to the first query's own.
     seen_by_all = newest - newest % window if CHUNKED else newest + 1 - window
@@ -255,7 +260,7 @@ def _attend(
             scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * _LOG2_E)
         if (first_key < seen_by_all) | (first_key + KEY_TILE > first_position):
             distance = positions[:, None] - key_positions[None, :]
-            visible = stored[None, :] & (distance >= 0) & (distance < reach)
+            visible = stored[None, :] & (key_positions[None, :] <= last_seen) & (distance < reach)
             scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)

@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.gpu import GEMMA_3_27B
 from cake_runtime.model import attention as plain
-from cake_runtime.model.cuda.backend import KERNEL_TOLERANCES
 from cake_runtime.model.cuda.fast_paths import FastPath
 from cake_runtime.model.cuda.kernels import activation, attention, matmul, norm, rope, routing
 from cake_runtime.model.cuda.selftest import kernel_checks, probe_model
+from cake_runtime.model.cuda.selftest.failures import KERNEL_TOLERANCES
 from cake_runtime.model.kv_cache import LayerKVCache
 from cake_runtime.model.meta_model import MetaModel
 from tests.runtime import tiny

@@ -22,6 +22,7 @@ from cake_planner.model.formats import int4_bytes
 from cake_runtime.batch import NOT_FINITE, Chunk
 from cake_runtime.model.choose_backend import choose_backend
 from cake_runtime.model.cuda.selftest.probe_model import RandomWeights
+from cake_runtime.model.lora import LoraWeights
 from cake_runtime.model.meta_model import EMBEDDING, HEAD, MetaModel
 from cake_runtime.model.sampler import sample
 from cake_runtime.model.stage import Stage
@@ -68,6 +69,7 @@ QWEN3_30B_A3B = {
 }
 TINY = {"vocab_size": 256, "hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 1}
 TRANSFORMERS_TARGET = 2.0
+ADAPTER_RANK, ADAPTER_TARGET = 16, 0.9
 ROUNDS = 3
 STREAMS = 32
 GIB = 1 << 30
@@ -137,13 +139,28 @@ def fitted(config, dtype):
     return config | {"num_hidden_layers": max(1, min(room, config["num_hidden_layers"]))}
 
 
-def cake_rates(meta_model, device, dtype, quantization, prompt, tokens):
-    """Returns a stage's tokens per second, with sampling: prefill, one stream, and many streams."""
+def random_adapter(meta_model):
+    """It changes every linear of every layer, and weakly enough to keep the logits finite."""
+    return {
+        name: LoraWeights(
+            torch.randn(ADAPTER_RANK, linear.in_features) * linear.in_features**-0.5,
+            torch.randn(linear.out_features, ADAPTER_RANK) / 100,
+        )
+        for name, linear in meta_model.skeleton.model.layers.named_modules(prefix="model.layers")
+        if isinstance(linear, torch.nn.Linear)
+    }
+
+
+def cake_rates(meta_model, device, dtype, quantization, prompt, tokens, adapters=()):
+    """Returns a stage's tokens per second, with sampling: prefill, one stream, and many streams.
+
+    Every stream uses the last of `adapters`.
+    """
     backend = choose_backend(meta_model, device, dtype, quantization, eager=False)
     stage = Stage(backend, RandomWeights(meta_model, device))
     layers = LayerRange(0, meta_model.layer_count - 1)
     blocks_per_stream = blocks_for(prompt + tokens)
-    stage.hold([layers], STREAMS * blocks_per_stream)
+    stage.hold([layers], STREAMS * blocks_per_stream, adapters=adapters)
     if backend.lost_paths:
         sys.exit(f"FAILED: fast paths were lost: {backend.lost_paths}")
     block_tables = [
@@ -152,6 +169,8 @@ def cake_rates(meta_model, device, dtype, quantization, prompt, tokens):
     ]
 
     def step(chunks):
+        for chunk in chunks if adapters else ():
+            chunk.adapter = len(adapters)
         return sample(stage.forward(layers, chunks, None), chunks).tokens
 
     def prefill(block_table):
@@ -245,6 +264,17 @@ def main(arguments=None):
         goal = f"; goal {row.goal:.0%}: {verdict(one / limit, row.goal)}" if row.goal else ""
         print(f"  {one / limit:.1%} of the limit of {limit:.1f} tokens/s{goal}", flush=True)
         free_memory()
+        if row.goal and row.config is LLAMA_3_8B:
+            sizes, adapter = (prompt, tokens), random_adapter(meta_model)
+            rates = cake_rates(meta_model, device, dtype, row.quantization, *sizes, [adapter])
+            shares = [own / base for own, base in zip(rates, (prefill, one, many), strict=True)]
+            print(
+                f"  with an adapter: prefill {shares[0]:.1%}, one stream {shares[1]:.1%}, {STREAMS} "
+                f"streams {shares[2]:.1%}; target {ADAPTER_TARGET:.0%} for one: "
+                + verdict(shares[1], ADAPTER_TARGET),
+                flush=True,
+            )
+            free_memory()
         if not options.no_http:
             from benchmarks.gpu_http import http_rate
 

@@ -63,7 +63,7 @@ def test_a_kernel_that_ignores_the_window_is_dropped_with_all_that_need_it(monke
 
 
 def test_kernels_that_are_wrongly_joined_leave_stock_layers(replays, monkeypatch, caplog):
-    monkeypatch.setattr(decoder, "_mlp", lambda _layer, inputs: inputs[None])
+    monkeypatch.setattr(decoder.DecoderSegment, "_mlp", lambda _, __, inputs, ___: inputs[None])
     assert chosen().paths == {ATTENTION, PRODUCTS, GRAPHS}
     assert "without fused layers" in caplog.text
     assert "logits of a small test" in caplog.text

@@ -269,8 +269,8 @@ def main(arguments=None):
             rates = cake_rates(meta_model, device, dtype, row.quantization, *sizes, [adapter])
             shares = [own / base for own, base in zip(rates, (prefill, one, many), strict=True)]
             print(
-                f"  with an adapter: prefill {shares[0]:.1%}, one stream {shares[1]:.1%}, {STREAMS} "
-                f"streams {shares[2]:.1%}; target {ADAPTER_TARGET:.0%} for one: "
+                f"  with an adapter: prefill {shares[0]:.1%}, one stream {shares[1]:.1%}, "
+                f"{STREAMS} streams {shares[2]:.1%}; target {ADAPTER_TARGET:.0%} for one: "
                 + verdict(shares[1], ADAPTER_TARGET),
                 flush=True,
             )

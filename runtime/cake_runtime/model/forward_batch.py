@@ -12,8 +12,13 @@ from torch import Tensor
 from cake_planner.batching import BLOCK_TOKENS
 from cake_runtime.batch import Chunk
 
-_SPANS, _WINDOW_SPANS, _OPTIONAL = 4, 9, slice(10, 13)
-"""Their places among the tensors of a `ForwardBatch`."""
+_PACKED = (
+    *("tokens", "positions", "slot_mapping", "sample_rows", "spans", "block_tables", "state_slots"),
+    *("long_rope", "window_slot_mapping", "window_spans"),
+    *("adapters", "rope_positions", "last_keys"),
+)
+"""The tensors of a `ForwardBatch`, in order."""
+_OPTIONAL = slice(_PACKED.index("adapters"), len(_PACKED))
 
 
 class ImageFeatures(NamedTuple):
@@ -110,13 +115,18 @@ class PackedBatch(NamedTuple):
         columns += _adapters(chunks), _rope_positions(chunks), _last_keys(chunks)
         return cls(sum(columns, array("i")), [len(column) for column in columns])
 
+    def columns(self) -> dict[str, "array[int]"]:
+        """A copy of each tensor's numbers, by its name in `ForwardBatch`."""
+        bounds = pairwise(accumulate(self.sizes, initial=0))
+        return {name: self.numbers[a:b] for name, (a, b) in zip(_PACKED, bounds, strict=True)}
+
+    def size_of(self, name: str) -> int:
+        return self.sizes[_PACKED.index(name)]
+
     def on(self, device: torch.device, chunks: Sequence[Chunk] = ()) -> ForwardBatch:
         """Without `chunks`, the batch's own have only tokens and positions. No layer needs more."""
-        packed = torch.frombuffer(self.numbers, dtype=torch.int32)
-        if device.type == "cuda":
-            packed = packed.pin_memory().to(device, non_blocking=True)
-        bounds = [*pairwise([0, *accumulate(self.sizes)])]
-        spans, window_spans = (self.numbers[slice(*bounds[i])] for i in (_SPANS, _WINDOW_SPANS))
+        packed, columns = staged(self.numbers, device).to(device, non_blocking=True), self.columns()
+        spans, window_spans = columns["spans"], columns["window_spans"]
         chunks = chunks or [
             Chunk(self.numbers[row : row + length].tolist(), start, [])
             for row, length, start in zip(spans[0::4], spans[1::4], spans[2::4], strict=True)
@@ -124,6 +134,12 @@ class PackedBatch(NamedTuple):
         fields: list[Any] = [*packed.split(self.sizes), spans[3::4], window_spans[3::4]]
         fields[_OPTIONAL] = (tensor if len(tensor) else None for tensor in fields[_OPTIONAL])
         return ForwardBatch(chunks, *fields)
+
+
+def staged(numbers: "array[int]", device: torch.device) -> Tensor:
+    """The numbers on the host, in memory from which the device can copy them asynchronously."""
+    tensor = torch.frombuffer(numbers, dtype=torch.int32)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def _adapters(chunks: Sequence[Chunk]) -> "array[int]":

@@ -90,8 +90,14 @@ class Stage:
         """Frees the KV cache, the CUDA graphs, and every part that `keep` does not name."""
         self._keep_only(keep)
 
+    @torch.inference_mode()
     def forward(self, layers: LayerRange, chunks: Sequence[Chunk], hidden: Tensor | None) -> Tensor:
         """Returns the next hidden state, or logits after the model's last layer; see `Segment`."""
+        # A segment with CUDA graphs has a shorter way. Ranks must first share the hidden state.
+        replay = None if self.backend.group else getattr(self._segments[layers], "replay", None)
+        output: Tensor | None = replay and replay(chunks, hidden)
+        if output is not None:
+            return output
         return self.forward_batch(layers, ForwardBatch.of(chunks, self.backend.device), hidden)
 
     @torch.inference_mode()

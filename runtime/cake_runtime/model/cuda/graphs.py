@@ -4,6 +4,7 @@ A graph fixes shapes and addresses. So a batch is padded to the next bucket size
 static buffers, from which the kernels read everything else about the batch.
 """
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,14 +14,20 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from cake_runtime.batch import Chunk
 from cake_runtime.model.backend import Segment
 from cake_runtime.model.cuda.kernels.attention import SHORT_CHUNK
-from cake_runtime.model.forward_batch import ForwardBatch
+from cake_runtime.model.forward_batch import ForwardBatch, PackedBatch, staged
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 """Batch sizes in tokens. A larger one gains little, and would outgrow the planned activations."""
 TABLE_ENTRIES = 1 << 18
-_ROW_ENTRIES = 19
+_COLUMNS = {
+    **dict.fromkeys(("tokens", "positions", "sample_rows", "long_rope", "adapters"), (1, 0)),
+    **dict.fromkeys(("state_slots", "slot_mapping", "window_slot_mapping"), (1, -1)),
+    **dict.fromkeys(("spans", "window_spans"), (4, -1)),
+}
+"""Each tensor's numbers for one row, and its padding. A padding row belongs to no chunk."""
 
 Work = Callable[[], object]
 Record = Callable[[Work], Work]
@@ -59,65 +66,62 @@ class GraphRecorder:
 class PaddedBatches:
     """One static buffer that holds a batch padded to any bucket.
 
-    A padding row has token 0, no adapter and KV cache slot -1, and belongs to no chunk. A padding
-    span is all -1, and so is its state slot.
+    A write to it is queued, so it runs after any replay that reads the buffer.
     """
 
     def __init__(self, most_rows: int, device: torch.device, mrope: bool = False) -> None:
         """With `mrope`, every batch has `rope_positions`."""
-        self._axes = 3 * mrope
-        self._buffer = torch.zeros(
-            _ROW_ENTRIES * most_rows + TABLE_ENTRIES, dtype=torch.int32, device=device
-        )
-        self._zeros = self._buffer.new_zeros(3 * most_rows)
-        self._minus_ones = self._buffer.new_full((4 * most_rows,), -1)
+        self._columns = _COLUMNS | ({"rope_positions": (3, 0)} if mrope else {})
+        entries = sum(width for width, _ in self._columns.values()) * most_rows + TABLE_ENTRIES
+        self._buffer = torch.zeros(entries, dtype=torch.int32, device=device)
+        self._padding = {pad: self._buffer.new_full((4 * most_rows,), pad) for pad in (0, -1)}
 
     def blank(self, rows: int) -> ForwardBatch:
-        """Returns an all-padding batch whose tensors are views that `fill` updates for `rows`."""
-        empty: list[Any] = [self._zeros[:0]] * 7
-        self.fill(ForwardBatch((), *empty), rows)
-        sizes = dict.fromkeys(("state_slots", "tokens", "positions"), rows)
-        sizes |= {"slot_mapping": rows, "sample_rows": rows, "spans": 4 * rows, "long_rope": rows}
-        sizes |= {"window_slot_mapping": rows, "window_spans": 4 * rows}
-        sizes |= {"adapters": rows} | ({"rope_positions": self._axes * rows} if self._axes else {})
-        sizes |= {"block_tables": TABLE_ENTRIES}
+        """Returns an all-padding batch whose tensors are views that follow batches of `rows`."""
+        self.upload(PackedBatch.of(()), rows)
+        sizes = {name: width * rows for name, (width, _) in self._columns.items()}
+        sizes["block_tables"] = TABLE_ENTRIES
         views: list[Any] = [*self._buffer[: sum(sizes.values())].split([*sizes.values()])]
         return ForwardBatch((), **dict(zip(sizes, views, strict=True)))
 
+    def upload(self, batch: PackedBatch, rows: int) -> None:
+        """Pads a batch on the host, and copies it in with one transfer."""
+        given, numbers = batch.columns(), array("i")
+        if "rope_positions" in self._columns and not given["rope_positions"]:
+            given["rope_positions"].extend(p for p in given["positions"] for _ in range(3))
+        for name, (width, pad) in self._columns.items():
+            numbers += given[name]
+            numbers.extend([pad] * (width * rows - len(given[name])))
+        numbers += given["block_tables"]
+        self._buffer[: len(numbers)].copy_(staged(numbers, self._buffer.device), non_blocking=True)
+
     def fill(self, batch: ForwardBatch, rows: int) -> None:
-        """Copies a batch in with one kernel, which runs after any replay that reads the buffer."""
-        padding, windowed = rows - len(batch.tokens), batch.windowed
-        state_slots = self._zeros[:0] if batch.state_slots is None else batch.state_slots
-        adapters = self._zeros[:0] if batch.adapters is None else batch.adapters
-        pieces = (
-            *(state_slots, self._minus_ones[: rows - len(state_slots)]),
-            *(batch.tokens, self._zeros[:padding]),
-            *(batch.positions, self._zeros[:padding]),
-            *(batch.slot_mapping, self._minus_ones[:padding]),
-            *(batch.sample_rows, self._zeros[: rows - len(batch.sample_rows)]),
-            *(batch.spans, self._minus_ones[: 4 * rows - len(batch.spans)]),
-            *(batch.long_rope_rows, self._zeros[:padding]),
-            *(windowed.slot_mapping, self._minus_ones[:padding]),
-            *(windowed.spans, self._minus_ones[: 4 * rows - len(batch.spans)]),
-            *(adapters, self._zeros[: rows - len(adapters)]),
-            *((_rope_positions(batch), self._zeros[: 3 * padding]) if self._axes else ()),
-            batch.block_tables,
-        )
+        """Copies in, with one kernel, a batch that is on the device already, as a rank's is."""
+        windowed, pieces = batch.windowed, []
+        given = {name: getattr(batch, name) for name in self._columns}
+        given |= {"window_slot_mapping": windowed.slot_mapping, "window_spans": windowed.spans}
+        if "rope_positions" in given and batch.rope_positions is None:
+            given["rope_positions"] = batch.positions[:, None].expand(-1, 3).flatten()
+        for name, (width, pad) in self._columns.items():
+            own = self._buffer[:0] if given[name] is None else given[name]
+            pieces += own, self._padding[pad][: width * rows - len(own)]
+        pieces.append(batch.block_tables)
         torch.cat(pieces, out=self._buffer[: sum(map(len, pieces))])
-
-
-def _rope_positions(batch: ForwardBatch) -> Tensor:
-    given = batch.rope_positions
-    return batch.positions[:, None].expand(-1, 3).flatten() if given is None else given
 
 
 def bucket_for(batch: ForwardBatch, buckets: Sequence[int]) -> int | None:
     """Returns the smallest bucket that holds the batch, or None if no graph can run it."""
-    index = bisect_left(buckets, len(batch.tokens))
-    decodes = all(len(chunk.tokens) <= SHORT_CHUNK for chunk in batch.chunks)
-    fits = index < len(buckets) and len(batch.block_tables) <= TABLE_ENTRIES
     is_text = batch.image_features is None and batch.last_keys is None
-    return buckets[index] if decodes and fits and is_text else None
+    fits = len(batch.block_tables) <= TABLE_ENTRIES
+    return _bucket(batch.chunks, buckets) if is_text and fits else None
+
+
+def _bucket(chunks: Sequence[Chunk], buckets: Sequence[int]) -> int | None:
+    lengths = [len(chunk.tokens) for chunk in chunks]
+    index = bisect_left(buckets, sum(lengths))
+    return (
+        buckets[index] if index < len(buckets) and max(lengths, default=0) <= SHORT_CHUNK else None
+    )
 
 
 class GraphedSegment:
@@ -147,10 +151,29 @@ class GraphedSegment:
         if rows is None:
             return self._segment(batch, hidden)
         self._batches.fill(batch, rows)
+        results = len(batch.sample_rows if self._gives_logits else batch.tokens)
+        return self._replay(rows, hidden)[:results]
+
+    def replay(self, chunks: Sequence[Chunk], hidden: Tensor | None) -> Tensor | None:
+        """Runs the chunks without building a `ForwardBatch`, for which an idle GPU would wait.
+
+        Returns None if no graph can run them.
+        """
+        rows = _bucket(chunks, self._buckets)
+        if rows is None or any(chunk.images for chunk in chunks):
+            return None
+        batch = PackedBatch.of(chunks)
+        if batch.size_of("block_tables") > TABLE_ENTRIES:
+            return None
+        self._batches.upload(batch, rows)
+        results = batch.size_of("sample_rows" if self._gives_logits else "tokens")
+        return self._replay(rows, hidden)[:results]
+
+    def _replay(self, rows: int, hidden: Tensor | None) -> Tensor:
         if hidden is not None:
             self._inputs[: len(hidden)] = hidden
         self._replays[rows]()
-        return self._outputs[: len(batch.sample_rows if self._gives_logits else batch.tokens)]
+        return self._outputs
 
 
 def _run(segment: Segment, batch: ForwardBatch, inputs: Tensor, outputs: Tensor) -> None:

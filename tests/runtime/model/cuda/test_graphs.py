@@ -5,7 +5,7 @@ from cake_planner.batching import blocks_for
 from cake_runtime.batch import Chunk
 from cake_runtime.model.cuda import graphs
 from cake_runtime.model.cuda.fast_paths import FastPath
-from cake_runtime.model.forward_batch import ForwardBatch
+from cake_runtime.model.forward_batch import ForwardBatch, PackedBatch
 from tests.runtime import tiny
 from tests.runtime.model.cuda.test_decoder import FUSED, fast, small_model
 from tests.runtime.scoring import assert_stages_score_as_transformers
@@ -27,11 +27,18 @@ def test_block_tables_that_outgrow_the_buffer_take_no_graph():
     assert graphs.bucket_for(batch, graphs.BUCKETS) is None
 
 
-def test_filling_leaves_nothing_of_an_earlier_batch():
-    padded = graphs.PaddedBatches(8, CPU)
+@pytest.mark.parametrize("from_host", [False, True])
+def test_filling_leaves_nothing_of_an_earlier_batch(from_host):
+    def put(chunks, rows):
+        batch = PackedBatch.of(chunks)
+        padded.upload(batch, rows) if from_host else padded.fill(batch.on(CPU), rows)
+
+    padded = graphs.PaddedBatches(8, CPU, mrope=True)
     seen = padded.blank(4)
-    padded.fill(ForwardBatch.of([Chunk([9], 9, [9], samples=1)] * 7, CPU), 8)
-    padded.fill(ForwardBatch.of([Chunk([5, 6], 15, [2, 1], samples=1), Chunk([7], 0, [3])], CPU), 4)
+    put([Chunk([9], 9, [9], samples=1, adapter=9, rope_shift=-1)] * 7, 8)
+    put([Chunk([5, 6], 15, [2, 1], samples=1), Chunk([7], 0, [3], adapter=2)], 4)
+    assert seen.adapters.tolist() == [0, 0, 2, 0]
+    assert seen.rope_positions.tolist() == [15] * 3 + [16] * 3 + [0] * 6
     assert seen.tokens.tolist() == [5, 6, 7, 0]
     assert seen.positions.tolist() == [15, 16, 0, 0]
     assert seen.slot_mapping.tolist() == [47, 16, 48, -1]

@@ -12,6 +12,7 @@ from cake_runtime.model.meta_model import NORM, MetaModel
 from cake_runtime.model.pooling.encoder_model import EncoderModel
 from cake_runtime.model.pooling.head import HeadSpec
 from cake_runtime.model.pooling.stage import EncoderStage, PoolingStage
+from cake_runtime.model.quantize import QUANTIZERS, to_int4
 from tests.runtime.tiny import MemoryWeights
 from tests.runtime.tiny_pooling import BLOCKS, SPLIT, encode, prefill, save_embedder, save_reranker
 
@@ -48,7 +49,12 @@ def assert_close(found, wanted, dtype):
         ("modernbert", "max", "int4"),
     ],
 )
-def test_an_encoder_embeds(tmp_path, device, dtype, family, mode, quantization):
+def test_an_encoder_embeds(tmp_path, device, dtype, family, mode, quantization, monkeypatch):
+    def on_the_host(weight):
+        return tuple(x.to(weight.device) for x in to_int4(weight.cpu()))
+
+    # A GPU sums in another order, so it would round a few weights to the neighbouring code.
+    monkeypatch.setitem(QUANTIZERS, "int4", on_the_host)
     model = save_embedder(tmp_path, family, mode, **WIDE)
     both = on_both(model, mode, device, dtype, quantization)
     assert_close(*(encode(stages, {"input_ids": PROMPTS}) for stages in both), dtype)

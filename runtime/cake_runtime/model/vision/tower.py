@@ -42,6 +42,7 @@ class Tower:
             ) from None
         self.config: Any = self._model.config
         self.device, self._dtype = device, compute_dtype
+        torch.backends.cudnn.allow_tf32 = False  # By default, it narrows float32 convolutions.
         _check(self._model, weights)
         self._load(weights, dtype)
         self.batch_size = 1

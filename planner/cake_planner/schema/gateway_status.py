@@ -20,6 +20,7 @@ class ModelStatus(msgspec.Struct, rename="camel", kw_only=True):
     """The requests that have lost their master, and have not got further at another yet."""
     idle_seconds: float | None = None
     """The time since the last request ended: 0 while one is open, and None if there was none."""
+    adapters: list[str] = []
 
 
 class GatewayStatus(msgspec.Struct, rename="camel", kw_only=True):

@@ -107,6 +107,7 @@ class Model:
             waiting=self.waiting,
             resuming=self.resuming,
             idle_seconds=self.activity.idle_seconds(),
+            adapters=self.adapters,
         )
 
 

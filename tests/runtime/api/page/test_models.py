@@ -6,6 +6,8 @@ import pytest
 from playwright.async_api import expect
 
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
+from cake_runtime.master.scheduler import Scheduler
+from cake_runtime.weights.adapters import ServedAdapter
 from tests.runtime.api.page.chat import (
     ask,
     box,
@@ -164,3 +166,24 @@ async def test_a_gateways_own_key_opens_every_model(site, page):
     await box(page).focus()
     await converse(page, "one")
     assert site.questions() == {"a": [], "b": ["one"]}
+
+
+@pytest.mark.parametrize("through_gateway", [False, True])
+async def test_an_adapter_can_be_chosen(site, rig, page, monkeypatch, through_gateway):
+    adapters = (ServedAdapter("sql", "1"),)
+    await serve_script(rig, monkeypatch, "Yes", name="a", adapters=adapters)
+    numbers, add = [], Scheduler.add
+    monkeypatch.setattr(
+        Scheduler, "add", lambda *both: numbers.append(both[1].adapter) or add(*both)
+    )
+    if through_gateway:
+        await site.open(page, ModelEntry("a", backends=(BackendEntry(rig.url),)))
+    else:
+        await page.goto(rig.url)
+    await expect(choice(page).locator("option")).to_have_text(["a", "a:sql"])
+    await converse(page, "one")
+    await choice(page).select_option("a:sql")
+    await expect(page).to_have_title("a:sql · Cake")
+    await box(page).focus()
+    await converse(page, "two")
+    assert numbers == [0, 1]

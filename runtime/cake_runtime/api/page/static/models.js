@@ -1,4 +1,4 @@
-// The choice among a gateway's models. A master has no choice, and its requests name no model.
+// The choice among models and adapters. A master without adapters has no choice, and its requests name no model.
 
 import { ApiError, status } from "./api.js";
 import { byId, element, update } from "./dom.js";
@@ -7,7 +7,7 @@ import { Record, attempt, decode, encode } from "./storage.js";
 const select = byId("model-choice");
 const lastRecord = new Record("model");
 let lastChosen = decode(lastRecord.read(), { name: "string" })?.name;
-/** A gateway's models, or null for a master. It is undefined until the server has answered. */
+/** The choices, each with the name of its `base` model, or null if there is no choice. It is undefined until the server has answered. */
 let models;
 
 /**
@@ -20,7 +20,7 @@ export async function statusFor(wanted) {
   const name = modelFor(wanted);
   const listed = find(name);
   if (!listed) return { state: "unavailable", message: absence(name), model: name ?? "Cake", stages: [] };
-  const master = await status(name);
+  const master = own.models ? await status(listed.base) : own;
   const state = { Asleep: "asleep", Starting: "starting" }[master.reason];
   return { ...master, model: name, state: state ? (listed.waiting ? "waking" : state) : master.state };
 }
@@ -58,8 +58,14 @@ export function onChoice(action) {
 
 async function readModels() {
   const own = await status();
-  models = own.models ?? null;
+  const bases = own.models ?? (own.adapters?.length ? [{ name: own.model, adapters: own.adapters }] : null);
+  models = bases && bases.flatMap(withAdapters);
   return own;
+}
+
+function withAdapters(model) {
+  const names = [model.name, ...(model.adapters ?? []).map((adapter) => `${model.name}:${adapter}`)];
+  return names.map((name) => ({ ...model, name, base: model.name }));
 }
 
 const find = (name) => models.find((model) => model.name === name);

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cake_runtime.model.cuda.selftest.probe_model import deviation
+from cake_runtime.model.cuda.selftest import probe_model
 from cake_runtime.model.errors import is_out_of_memory
 
 KERNEL_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -13,7 +13,7 @@ KERNEL_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2
 
 
 def kernel_failure(check: str, found: Tensor, exact: Tensor, dtype: torch.dtype) -> str | None:
-    if (error := deviation(found, exact)) <= KERNEL_TOLERANCES[dtype]:
+    if (error := probe_model.deviation(found, exact)) <= KERNEL_TOLERANCES[dtype]:
         return None
     return f"for {check}, the kernel differs from plain torch by {error:.2%}"
 

@@ -1,7 +1,11 @@
+import gc
 import os
 
+import psutil
 import pytest
 from hypothesis import settings
+
+from cake_runtime.model.malloc import return_freed_memory
 
 # Triton reads this once, on import, and transformers may import it for any test.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -12,6 +16,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 EXTERNAL_FIXTURES = {"plane", "chromium", "smollm"}
+GROWTH_BYTES = 200 << 20
+
+
+@pytest.fixture(scope="module", autouse=True)
+def returning_memory():
+    """Three processes that each keep their largest models' garbage can fill the machine."""
+    before = psutil.Process().memory_info().rss
+    yield
+    if psutil.Process().memory_info().rss > before + GROWTH_BYTES:
+        gc.collect()
+        return_freed_memory()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import socket
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -65,7 +66,7 @@ class Rig(AsyncExitStack):
     async def start_worker(self, name, runner=None, key=KEY, more_cards=(), telemetry=None):
         """A worker that was stopped comes back at its old address."""
         self.runners[name] = runner or FakeRunner(name)
-        listener = listen(self.hosts.get(name, "127.0.0.1:0"), "test")
+        listener = listen(self.hosts.get(name) or self._reserve_address(), "test")
         self.hosts[name] = address_of(listener)
         self._workers[name] = stack = AsyncExitStack()
         server = WorkerServer(
@@ -73,6 +74,13 @@ class Rig(AsyncExitStack):
         )
         self._servers.append(server)
         await stack.enter_async_context(server.serving_links(listener))
+
+    def _reserve_address(self):
+        """A bound socket keeps other processes off the port, and refuses connections to it."""
+        holder = self.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return address_of(holder)
 
     async def computed(self):
         """Waits until the workers' compute threads are idle."""

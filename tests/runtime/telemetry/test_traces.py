@@ -227,7 +227,7 @@ async def test_a_request_for_an_adapter_is_traced_under_its_name(rig, exporting,
         rig.pipeline.serving_config = replace(config, adapters=(adapter,))
         add = rig.engine.scheduler.add  # The fake stages hold no adapter.
         rig.engine.scheduler.add = lambda request: setattr(request, "adapter", 0) or add(request)
-        for name in "sql", "any":
+        for name in "sql", "":
             await rig.http.post(
                 "/v1/completions", json={"model": name, "prompt": "Hi", "max_tokens": 1}
             )

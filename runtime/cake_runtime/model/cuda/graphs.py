@@ -97,7 +97,7 @@ class PaddedBatches:
 
     def fill(self, batch: ForwardBatch, rows: int) -> None:
         """Copies in, with one kernel, a batch that is on the device already, as a rank's is."""
-        windowed, pieces = batch.windowed, []
+        windowed, pieces = batch.windowed, list[Tensor]()
         given = {name: getattr(batch, name) for name in self._columns}
         given |= {"window_slot_mapping": windowed.slot_mapping, "window_spans": windowed.spans}
         if "rope_positions" in given and batch.rope_positions is None:

@@ -2,21 +2,38 @@
 search for the request that crashes a stage."""
 
 import asyncio
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from cake_planner.errors import CakeError
 from cake_runtime.activity import Activity
+from cake_runtime.batch import Chunk
+from cake_runtime.link.messages import SendStamp
 from cake_runtime.master.crash_tracker import BREAKS_TO_FAIL, CrashTracker, Tracked
+from cake_runtime.master.dispatcher import Dispatcher
+from cake_runtime.master.limits import BatchLimits
 
 FAILOVER_SECONDS = 900
 """This is long because a failover may have to download weights."""
 MAX_QUEUE = 1024
 
 _R = TypeVar("_R", bound=Tracked)
+
+
+class RequestObserver(Protocol):
+    """Follows one request, for tracing. All methods but `interrupted` are called at every step."""
+
+    def sending(self, chunk: Chunk) -> None: ...
+
+    def returned(self, chunk: Chunk, stamp: SendStamp) -> None: ...
+
+    def advanced(self) -> None: ...
+
+    def interrupted(self, cause: str) -> None: ...
 
 
 class BaseEngine(ABC, Generic[_R]):
@@ -29,6 +46,9 @@ class BaseEngine(ABC, Generic[_R]):
         self._max_queue = max_queue
         self._wakeups: dict[_R, asyncio.Event] = {}
         """The open requests, each with the event that its client waits for."""
+        self._observers: dict[_R, RequestObserver] = {}
+        self._dispatcher: Dispatcher | None = None
+        """None while there is no route."""
         self._uploads = Activity()
         self._arriving = 0
         self._deadline: asyncio.TimerHandle | None = None
@@ -59,6 +79,8 @@ class BaseEngine(ABC, Generic[_R]):
 
     def explain_pause(self, cause: str) -> None:
         """A cause means that a fault ended the route, and not a change of the topology."""
+        for observer in self._observers.values():
+            observer.interrupted(cause)
         if cause:
             interrupted = {r: sent for r, sent in self._interrupted.items() if not r.finish}
             self._interrupted = {}
@@ -80,8 +102,35 @@ class BaseEngine(ABC, Generic[_R]):
     def _fail(self, requests: Iterable[_R], error: str, reason: str = "GenerationFailed") -> None:
         """Ends those that are unfinished, and wakes their clients."""
 
-    def _record_start(self) -> None:
+    @abstractmethod
+    def _fill_pipeline(self) -> None:
+        """Sends every batch that the route has room for."""
+
+    @contextmanager
+    def _open(self, request: _R, observer: RequestObserver | None) -> Iterator[asyncio.Event]:
+        """Keeps a request among the open ones, and yields the event that wakes its client."""
+        wakeup = self._wakeups[request] = asyncio.Event()
+        if observer:
+            self._observers[request] = observer
+        if not self._dispatcher:
+            self._set_deadline()
+        # Scheduling is deferred so that requests that arrive together share a batch.
+        asyncio.get_running_loop().call_soon(self._fill_pipeline)
+        try:
+            yield wakeup
+        finally:
+            del self._wakeups[request]
+            self._observers.pop(request, None)
+
+    def _record_start(self, limits: BatchLimits | None) -> None:
         self.first_ready_at = self.first_ready_at or time.monotonic()
+        if limits and limits.context < sys.maxsize:
+            self.context = limits.context
+
+    def _record_pause(self, interrupted: dict[_R, int]) -> None:
+        self._dispatcher, self._interrupted = None, interrupted
+        self._set_deadline()
+        self.explain_pause("")
 
     def _set_deadline(self) -> None:
         if self._wakeups and not self._deadline:

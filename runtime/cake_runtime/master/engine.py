@@ -2,11 +2,9 @@
 tokens."""
 
 import asyncio
-import sys
 import time
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
 from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import MasterStatus
@@ -15,6 +13,7 @@ from cake_runtime.link.messages import SendStamp
 from cake_runtime.master.base_engine import FAILOVER_SECONDS as FAILOVER_SECONDS
 from cake_runtime.master.base_engine import MAX_QUEUE as MAX_QUEUE
 from cake_runtime.master.base_engine import BaseEngine
+from cake_runtime.master.base_engine import RequestObserver as RequestObserver
 from cake_runtime.master.dispatcher import Dispatcher
 from cake_runtime.master.draft_engine import DraftEngine
 from cake_runtime.master.first_stage import FirstStage
@@ -27,18 +26,6 @@ MASK_WAIT_SECONDS = 0.003
 that batch, and slows no other."""
 
 
-class RequestObserver(Protocol):
-    """Follows one request, for tracing. All methods but `interrupted` are called at every step."""
-
-    def sending(self, chunk: Chunk) -> None: ...
-
-    def returned(self, chunk: Chunk, stamp: SendStamp) -> None: ...
-
-    def advanced(self) -> None: ...
-
-    def interrupted(self, cause: str) -> None: ...
-
-
 class Engine(BaseEngine[Request]):
     def __init__(
         self,
@@ -48,10 +35,7 @@ class Engine(BaseEngine[Request]):
     ) -> None:
         super().__init__(failover_seconds, max_queue)
         self.scheduler = scheduler
-        self._observers: dict[Request, RequestObserver] = {}
         self._coalescer = OutputCoalescer()
-        self._dispatcher: Dispatcher | None = None
-        """None while there is no route."""
         self._sent_batches = 0
         self._draft: DraftEngine | None = None
         self._refill: asyncio.TimerHandle | None = None
@@ -70,20 +54,12 @@ class Engine(BaseEngine[Request]):
 
         Tokens stay in the request until they are read, so a slow client blocks no other.
         """
-        wakeup = self._wakeups[request] = asyncio.Event()
-        if observer:
-            self._observers[request] = observer
         self.scheduler.add(request)
-        self._fit_to_route([request])
-        if not self._dispatcher:
-            self._set_deadline()
-        # Scheduling is deferred so that requests that arrive together share a batch.
-        asyncio.get_running_loop().call_soon(self._fill_pipeline)
         try:
-            yield _stream_tokens(request, len(request.tokens), wakeup)
+            with self._open(request, observer) as wakeup:
+                self._fit_to_route([request])
+                yield _stream_tokens(request, len(request.tokens), wakeup)
         finally:
-            del self._wakeups[request]
-            self._observers.pop(request, None)
             self.cancel(request)
 
     def cancel(self, request: Request) -> None:
@@ -109,32 +85,20 @@ class Engine(BaseEngine[Request]):
         self, first_stage: FirstStage, blocks: int, depth: int, limits: BatchLimits | None = None
     ) -> None:
         """Starts on a new route with an empty KV cache. Open requests replay their tokens."""
-        self._record_start()
+        self._record_start(limits)
         self.scheduler.reset(blocks, depth, limits)
         costs = self.scheduler.speculation.costs
         self._dispatcher = Dispatcher(
             first_stage, self.scheduler.in_flight, costs, first_id=self._sent_batches
         )
-        if limits and limits.context < sys.maxsize:
-            self.context = limits.context
         self._fit_to_route([request for request in self._wakeups if not request.finish])
         self._fill_pipeline()
 
     def pause(self) -> None:
-        self._dispatcher = None
-        self._interrupted = {
-            request: request.sent
-            for batch in self.scheduler.in_flight
-            for _, request in batch.live()
-        }
+        batches = self.scheduler.in_flight
+        interrupted = {request: request.sent for batch in batches for _, request in batch.live()}
         self.scheduler.reset()
-        self._set_deadline()
-        self.explain_pause("")
-
-    def explain_pause(self, cause: str) -> None:
-        for observer in self._observers.values():
-            observer.interrupted(cause)
-        super().explain_pause(cause)
+        self._record_pause(interrupted)
 
     def handle_result(self, batch: int, result: StepResult, stamp: SendStamp | None = None) -> None:
         """Takes a batch's result, applies results in order, and schedules the next batches."""

@@ -1,7 +1,5 @@
 """The engine of a pooling model: it keeps the pipeline full of all requests' inputs."""
 
-import asyncio
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,9 +8,8 @@ from cake_planner.errors import CakeError
 from cake_planner.schema.master_status import MasterStatus
 from cake_runtime.batch import Chunk, StepResult
 from cake_runtime.link.messages import SendStamp
-from cake_runtime.master.base_engine import FAILOVER_SECONDS, MAX_QUEUE, BaseEngine
+from cake_runtime.master.base_engine import FAILOVER_SECONDS, MAX_QUEUE, BaseEngine, RequestObserver
 from cake_runtime.master.dispatcher import Dispatcher
-from cake_runtime.master.engine import RequestObserver
 from cake_runtime.master.first_stage import FirstStage
 from cake_runtime.master.limits import DRAFT_ROWS, BatchLimits
 from cake_runtime.master.pooling_job import PoolingJob
@@ -35,9 +32,6 @@ class PoolingEngine(BaseEngine[PoolingJob]):
     ) -> None:
         super().__init__(failover_seconds, max_queue)
         self.scheduler = scheduler
-        self._observers: dict[PoolingJob, RequestObserver] = {}
-        self._dispatcher: Dispatcher | None = None
-        """None while there is no route."""
         self._held_bytes = 0
 
     @contextmanager
@@ -53,20 +47,12 @@ class PoolingEngine(BaseEngine[PoolingJob]):
 
     async def run(self, job: PoolingJob, observer: RequestObserver | None = None) -> None:
         """Returns once the job has all its vectors. Cancelling it drops the remaining inputs."""
-        ended = self._wakeups[job] = asyncio.Event()
-        if observer:
-            self._observers[job] = observer
         self.scheduler.add(job)
-        self._fit_to_context([job])
-        if not self._dispatcher:
-            self._set_deadline()
-        # Scheduling is deferred so that requests that arrive together share a batch.
-        asyncio.get_running_loop().call_soon(self._fill_pipeline)
         try:
-            await ended.wait()
+            with self._open(job, observer) as ended:
+                self._fit_to_context([job])
+                await ended.wait()
         finally:
-            del self._wakeups[job]
-            self._observers.pop(job, None)
             self.scheduler.end(job, "cancelled")
             self._fill_pipeline()
         if job.finish == "error":
@@ -82,29 +68,19 @@ class PoolingEngine(BaseEngine[PoolingJob]):
         self, first_stage: FirstStage, blocks: int, depth: int, limits: BatchLimits | None = None
     ) -> None:
         """Starts on a new route. The inputs that were in flight on the last one are sent again."""
-        self._record_start()
+        self._record_start(limits)
         self.scheduler.reset(blocks, depth, limits)
         self._dispatcher = Dispatcher(
             first_stage, self.scheduler.in_flight, StepCosts(DRAFT_ROWS), lambda batch: False
         )
-        if limits and limits.context < sys.maxsize:
-            self.context = limits.context
         self._fit_to_context(self.scheduler.jobs)
         self._fill_pipeline()
 
     def pause(self) -> None:
-        scheduler, self._dispatcher = self.scheduler, None
-        self._interrupted = {
-            job: job.sent for batch in scheduler.in_flight for _, job in scheduler.live(batch)
-        }
+        scheduler = self.scheduler
+        interrupted = {j: j.sent for batch in scheduler.in_flight for _, j in scheduler.live(batch)}
         scheduler.reset()
-        self._set_deadline()
-        self.explain_pause("")
-
-    def explain_pause(self, cause: str) -> None:
-        for observer in self._observers.values():
-            observer.interrupted(cause)
-        super().explain_pause(cause)
+        self._record_pause(interrupted)
 
     def handle_result(self, batch: int, result: StepResult, stamp: SendStamp | None = None) -> None:
         dispatcher = self._dispatcher

@@ -3,6 +3,7 @@ import os
 
 import psutil
 import pytest
+from aiohttp import web_app
 from hypothesis import settings
 
 from cake_runtime.model.malloc import return_freed_memory
@@ -24,6 +25,8 @@ def returning_memory():
     """Three processes that each keep their largest models' garbage can fill the machine."""
     before = psutil.Process().memory_info().rss
     yield
+    # aiohttp caches the last 1,024 handlers, and with them whole servers and their models.
+    web_app._cached_build_middleware.cache_clear()
     if psutil.Process().memory_info().rss > before + GROWTH_BYTES:
         gc.collect()
         return_freed_memory()

@@ -165,6 +165,7 @@ async def test_requests_leave_nothing_behind(rig, monkeypatch):
             for response in await asyncio.gather(*asked):
                 assert b"finish_reason" in await response.read()
         await until(lambda: not any(map(len, rig._servers[0]._executor._decoders.values())))
+        await asyncio.sleep(0)  # The callback that woke this task holds the last responses.
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -171,7 +171,7 @@ class GraphedSegment:
 
     def _replay(self, rows: int, hidden: Tensor | None) -> Tensor:
         if hidden is not None:
-            self._inputs[: len(hidden)] = hidden
+            self._inputs[: len(hidden)].copy_(hidden, non_blocking=True)
         self._replays[rows]()
         return self._outputs
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from cake_runtime.model.attention import SDPA_KERNELS
 
 ATTENTION = "cake_packed"
 
 _TILE_ROWS = 128
 """Under a sliding window, this many queries share their keys, so that the cost stays linear."""
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""cuDNN's is left out, because it builds a graph for each new shape."""
 
 
 class _Tile(NamedTuple):
@@ -85,7 +85,7 @@ class GroupedAttention(PackedAttention):
         for group in groups:
             gathered = query[group.queries], key[group.keys], value[group.keys]
             queries, keys, values = (x.transpose(1, 2) for x in gathered)
-            with sdpa_kernel(_KERNELS):
+            with sdpa_kernel(SDPA_KERNELS):
                 output = scaled_dot_product_attention(
                     queries, keys, values, group.mask, scale=scale
                 )

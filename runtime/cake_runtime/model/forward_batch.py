@@ -120,13 +120,17 @@ class PackedBatch(NamedTuple):
         bounds = pairwise(accumulate(self.sizes, initial=0))
         return {name: self.numbers[a:b] for name, (a, b) in zip(_PACKED, bounds, strict=True)}
 
+    def _column(self, name: str) -> "array[int]":
+        start = sum(self.sizes[: _PACKED.index(name)])
+        return self.numbers[start : start + self.size_of(name)]
+
     def size_of(self, name: str) -> int:
         return self.sizes[_PACKED.index(name)]
 
     def on(self, device: torch.device, chunks: Sequence[Chunk] = ()) -> ForwardBatch:
         """Without `chunks`, the batch's own have only tokens and positions. No layer needs more."""
-        packed, columns = staged(self.numbers, device).to(device, non_blocking=True), self.columns()
-        spans, window_spans = columns["spans"], columns["window_spans"]
+        packed = staged(self.numbers, device).to(device, non_blocking=True)
+        spans, window_spans = self._column("spans"), self._column("window_spans")
         chunks = chunks or [
             Chunk(self.numbers[row : row + length].tolist(), start, [])
             for row, length, start in zip(spans[0::4], spans[1::4], spans[2::4], strict=True)

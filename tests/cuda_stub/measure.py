@@ -154,7 +154,7 @@ class _Worker:
             output = self.stage.forward(
                 split.layers, chunks, hidden if split.layers.first else None
             )
-            if self.stage.has_head(split.layers):
+            if self.stage.ends_model(split.layers):
                 sample(output, chunks)
             else:
                 torch.empty(output.shape, dtype=output.dtype, pin_memory=True).copy_(output)

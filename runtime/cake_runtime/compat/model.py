@@ -29,7 +29,7 @@ def stage_compute(
     self: Stage, layers: LayerRange, chunks: Sequence[Chunk], hidden: Tensor | None
 ) -> Tensor | list[int]:
     output: Tensor = self.forward(layers, chunks, hidden)
-    return sample(output, chunks) if self.has_head(layers) else output
+    return sample(output, chunks) if self.ends_model(layers) else output
 
 
 def stage_run(

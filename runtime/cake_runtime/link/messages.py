@@ -236,6 +236,8 @@ class Loaded(_Message, tag="Loaded", frozen=True):
     """Each fast path that suits the model but does not work on this device, with the cause."""
     identity: dict[_Line, _Line] = {}
     """The digests of the weights that it holds. A worker of release 0.1.0 sends none."""
+    tower_failure: _Line = ""
+    """Why it could not load the vision tower, and so serves only text."""
 
 
 class Utilization(_Message, tag="Busy", frozen=True):

@@ -19,7 +19,7 @@ from cake_planner.schema.master_status import MasterState, MasterStatus
 from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.link.connection import LinkLost
 from cake_runtime.link.tls import Credentials
-from cake_runtime.master.layout import RouteLayout, ServingConfig
+from cake_runtime.master.layout import ServingConfig
 from cake_runtime.master.placement import SplitHistory
 from cake_runtime.master.route import Route
 from cake_runtime.master.route_engine import RouteEngine
@@ -64,7 +64,7 @@ class Pipeline:
         self._releases: dict[str, asyncio.Task[None]] = {}
         self._backoff = _FIRST_BACKOFF_SECONDS
         self._earlier_ready_routes = 0
-        self._earlier_layout: RouteLayout | None = None
+        self._earlier_without_images = ""
         self._warnings = ThrottledLog(log)
 
     @property
@@ -91,8 +91,8 @@ class Pipeline:
             return cause or "this model has no vision tower; send only text"
         if not self.serving_config.workload.images:
             return "the server was started with --no-images; start it without that"
-        layout = self._present.route.layout or self._earlier_layout
-        return layout.without_images if layout else ""
+        route = self._present.route
+        return route.without_images if route.layout else self._earlier_without_images
 
     @property
     def ready_routes(self) -> int:
@@ -147,7 +147,8 @@ class Pipeline:
     async def _run_route(self) -> None:
         """Serves on the topology's workers, until the route fails or its successor has loaded."""
         before, self._earlier_ready_routes = self._present, self.ready_routes
-        self._earlier_layout = before.route.layout or self._earlier_layout
+        if before.route.layout:
+            self._earlier_without_images = before.route.without_images
         self.topology.changed.clear()
         if before.route.workers != self.topology.workers:
             before.fault, self._backoff = None, _FIRST_BACKOFF_SECONDS

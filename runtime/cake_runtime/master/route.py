@@ -64,6 +64,7 @@ class Route:
         self.layout: RouteLayout | None = None
         self.was_ready = self.broken = False
         self.has_draft_room = True
+        self._tower_failure = ""
         self._epoch = epoch
         self._serving_config = serving_config
         self._engine = engine
@@ -84,6 +85,11 @@ class Route:
     def stages(self) -> list[WorkerStatus]:
         names = self.layout.hops if self.layout else self._members
         return [self._members[name].status for name in names]
+
+    @property
+    def without_images(self) -> str:
+        """Why this route serves only text although images were wanted, as far as it knows."""
+        return self._tower_failure or (self.layout.without_images if self.layout else "")
 
     @property
     def bottleneck(self) -> Bottleneck | None:
@@ -306,8 +312,9 @@ class Route:
                 self._entries[layer].send(message)
             case LoadProgress(self._epoch, share, doing):
                 status.progress, status.message = share, doing
-            case Loaded(self._epoch, lost_paths, identity):
+            case Loaded(self._epoch, lost_paths, identity, tower_failure):
                 self._record_identity(member, identity)
+                self._tower_failure = self._tower_failure or tower_failure
                 status.lost_paths = lost_paths
                 status.state, status.progress, status.message = "ready", 1.0, ""
                 member.loaded.set()

@@ -19,6 +19,7 @@ from cake_planner.model.kv_cache import KVCacheSpec, layer_caches
 from cake_runtime.model import llama4
 from cake_runtime.model.experts import expert_tensors, is_experts
 from cake_runtime.model.recurrent import is_recurrent
+from cake_runtime.model.stock_config import build_failure, loadable
 from cake_runtime.model.tensor_parallel.shard import Shard
 from cake_runtime.model.weights import Weights, linear_parts
 
@@ -50,21 +51,15 @@ class MetaModel:
         """Under M-RoPE, how many of RoPE's pairs follow the time, the height and the width."""
         self.layouts = layouts or {}
         """The layout of each weight that the checkpoint keeps quantised, for the self-test."""
-        # A checkpoint may not choose kernels, because some names would fetch code from the Hub.
-        settings = {k: _decoded(v) for k, v in config.items() if not k.endswith("_implementation")}
+        settings = loadable(config)
         settings.pop("output_router_logits", None)  # If left on, it computes a training loss.
         self.pools = settings.pop(POOLING, None) is not None
         """Whether a `PoolingHead` takes the place of the final norm and the LM head."""
         try:
             self.config: Any = AutoConfig.for_model(**settings)
             self.skeleton = self.build()
-        except Exception as error:  # The exception's type depends on the faulty field.
-            cause = " ".join(f"{type(error).__name__}: {error}".split())
-            raise CakeError(
-                f"transformers cannot build the model of this config.json ({cause}); restore the "
-                "original file, or upgrade transformers",
-                "InvalidModel",
-            ) from None
+        except Exception as error:
+            raise CakeError(build_failure("the model", error), "InvalidModel") from None
         self.format = format_of(config)
         self.layer_count: int = self.config.num_hidden_layers
         self.head_name = EMBEDDING if self.config.tie_word_embeddings else HEAD
@@ -215,18 +210,6 @@ class _NoMetaArithmetic(TorchFunctionMode):
             return args[0] if args else kwargs["tensor"]
         device = {"device": "cpu"} if func is torch.arange else {}
         return func(*args, **(kwargs or {}) | device)
-
-
-def _decoded(value: Any) -> Any:
-    """Copies a setting. transformers saves an infinite float as {"__float__": "Infinity"}."""
-    match value:
-        case {"__float__": "Infinity" | "-Infinity" as text}:
-            return float(text)
-        case dict():
-            return {key: _decoded(item) for key, item in value.items()}
-        case list():
-            return list(map(_decoded, value))
-    return value
 
 
 def _heads(config: Mapping[str, Any]) -> tuple[int, int, int]:

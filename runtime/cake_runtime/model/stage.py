@@ -40,6 +40,12 @@ class Stage:
         self._capacity: tuple[int, ...] = ()
         self._adapters: Sequence[Adapter] = ()
 
+    @property
+    def tower_failure(self) -> str:
+        """Why the vision tower that was asked for could not be loaded, or else empty."""
+        encoder = self._parts.get(VISION)
+        return encoder.cause if isinstance(encoder, NoEncoder) else ""
+
     def missing_parts(self, ranges: Sequence[LayerRange]) -> list[str]:
         return [name for name in self._part_names(ranges) if name not in self._parts]
 
@@ -116,8 +122,8 @@ class Stage:
             hidden = backend.group.all_reduce(hidden)
         return self._segments[layers](batch, hidden)
 
-    def has_head(self, layers: LayerRange) -> bool:
-        """Whether these layers end the model, so that `forward` returns logits for the sampler."""
+    def ends_model(self, layers: LayerRange) -> bool:
+        """Whether these are the model's last layers, whose output goes to `result`."""
         return layers.last == self.backend.meta_model.layer_count - 1
 
     def result(self, output: Tensor, chunks: Sequence[Chunk]) -> StepResult:

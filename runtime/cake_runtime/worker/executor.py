@@ -160,8 +160,9 @@ class StageExecutor:
             held = ", ".join(str(hop.layers) for hop in self._assign.hops)
             log.info("%s", f"Serving layers {held}" if held else "The master needs no layers here")
             self._serving = True
-            lost_paths, identity = dict(self._runner.lost_paths), dict(self._runner.identity)
-            self._master.send(Loaded(self._assign.epoch, lost_paths, identity))
+            runner = self._runner
+            outcome = dict(runner.lost_paths), dict(runner.identity), runner.tower_failure
+            self._master.send(Loaded(self._assign.epoch, *outcome))
             async for computing, sending in busy_shares(self._timer.seconds, self._link_seconds):
                 self._master.send(Utilization(self._assign.epoch, computing, sending))
 

@@ -113,6 +113,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
                 self._load(model, assign, parts, expected, progress)
         self.identity = {name: model.weights.identity[name] for name in (CONFIG, *parts)}
         lost = self._stage.backend.lost_paths if self._stage else {}
+        self.tower_failure = self._stage.tower_failure if self._stage else ""
         # A compiler's whole error message is left to the log.
         self.lost_paths = {
             path: " ".join(cause.split())[:_LONGEST_CAUSE] for path, cause in lost.items()
@@ -214,7 +215,7 @@ class ModelRunner(StageRunner[Tensor | None, Activations | _PendingDownload]):
             output = self._stage.forward(layers, batch.chunks, hidden)
             if self.transfer_threads:
                 self.transfer_threads.step_launched()  # The GPU is still computing the layers.
-            if self._stage.has_head(layers):
+            if self._stage.ends_model(layers):
                 return self._stage.result(output, batch.chunks)
             if self.ipc and (handle := self.ipc.download(batch, layers.last + 1, output)):
                 return _activations(output, handle)

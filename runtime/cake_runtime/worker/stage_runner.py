@@ -43,6 +43,8 @@ class StageRunner(ABC, Generic[Input, Output]):
     """Each fast path that the last load had to do without, with the cause."""
     identity: Mapping[str, str] = MappingProxyType({})
     """The digests of the weights that the last load left in memory."""
+    tower_failure = ""
+    """Why the last load had to do without the vision tower."""
 
     @abstractmethod
     def describe(self) -> DeviceReport: ...

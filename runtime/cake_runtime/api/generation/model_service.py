@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from aiohttp import web
@@ -66,12 +66,7 @@ class ModelService:
 
     def served(self, name: str) -> ServedModel:
         """What a request's `model` means. Without adapters, any name means the model."""
-        config = self.pipeline.serving_config
-        bases = "", self.model, *config.aliases
-        known = dict.fromkeys(bases, ServedModel(self.model))
-        for number, adapter in enumerate(config.adapters, 1):
-            spellings = adapter.name, *(f"{base}:{adapter.name}" for base in bases if base)
-            known |= dict.fromkeys(spellings, ServedModel(adapter.name, number))
+        config, known = self.pipeline.serving_config, self._served_by_name
         # Ollama's clients add the tag.
         found = known.get(name) or known.get(name.removesuffix(":latest"))
         if config.adapters and not found:
@@ -79,6 +74,16 @@ class ModelService:
             message = f"there is no model {name[:200]!r}; use one of {names}"
             raise ApiError(message, "model", "model_not_found", 404)
         return found or known[""]
+
+    @cached_property
+    def _served_by_name(self) -> dict[str, ServedModel]:
+        config = self.pipeline.serving_config
+        bases = "", self.model, *config.aliases
+        known = dict.fromkeys(bases, ServedModel(self.model))
+        for number, adapter in enumerate(config.adapters, 1):
+            spellings = adapter.name, *(f"{base}:{adapter.name}" for base in bases if base)
+            known |= dict.fromkeys(spellings, ServedModel(adapter.name, number))
+        return known
 
     def fingerprint(self) -> Fingerprint:
         return self.pipeline.fingerprint() | {"tokenizer": self.tokenizer.digest}

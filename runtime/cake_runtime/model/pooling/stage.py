@@ -30,7 +30,7 @@ class PoolingStage(Stage):
     def hold(self, ranges: Sequence[LayerRange], *args: Any, **kwargs: Any) -> None:
         if self._lacks_head(ranges):
             self._head = PoolingHead(self._spec, self.backend, self.weights)
-        elif not any(map(self.has_head, ranges)):
+        elif not any(map(self.ends_model, ranges)):
             self._head = None
         super().hold(ranges, *args, **kwargs)
 
@@ -44,7 +44,7 @@ class PoolingStage(Stage):
         return StepResult(vectors=self._head(output, chunks))
 
     def _lacks_head(self, ranges: Sequence[LayerRange]) -> bool:
-        return self._head is None and any(map(self.has_head, ranges))
+        return self._head is None and any(map(self.ends_model, ranges))
 
 
 class EncoderStage(PoolingStage):

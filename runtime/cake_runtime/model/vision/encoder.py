@@ -73,11 +73,12 @@ class NoEncoder:
     """Takes the place of a tower that cannot be loaded, so that the model still serves text."""
 
     def __init__(self, cause: str) -> None:
-        self._message = f"this model takes no images: {cause}"
+        self.cause = cause
         log.warning("This model takes no images: %s", cause)
 
     def features(self, chunks: Sequence[Chunk]) -> None:
-        raise ChunkFailed(self._message, next(i for i, chunk in enumerate(chunks) if chunk.images))
+        first = next(i for i, chunk in enumerate(chunks) if chunk.images)
+        raise ChunkFailed(f"this model takes no images: {self.cause}", first)
 
 
 def _cause(error: Exception) -> str:

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModel
 
 from cake_planner.model.vision_limits import TILE_PATCHES, TILED, VISION
 from cake_runtime.model.attention import SDPA_KERNELS
+from cake_runtime.model.stock_config import build_failure, loadable
 from cake_runtime.model.vision.inputs import TowerInput
 from cake_runtime.model.weights import Weights
 
@@ -34,12 +35,8 @@ class Tower:
         """`config` is the checkpoint's whole config.json. `dtype` is that of the matrices."""
         try:
             self._model = _build(config)
-        except Exception as error:  # The exception's type depends on the faulty field.
-            cause = " ".join(f"{type(error).__name__}: {error}".split())
-            raise BadTower(
-                f"transformers cannot build the vision tower of this config.json ({cause:.300}); "
-                "restore the original file, or upgrade transformers"
-            ) from None
+        except Exception as error:
+            raise BadTower(build_failure("the vision tower", error)) from None
         self.config: Any = self._model.config
         self.device, self._dtype = device, compute_dtype
         torch.backends.cudnn.allow_tf32 = False  # By default, it narrows float32 convolutions.
@@ -96,7 +93,7 @@ def _build(config: Mapping[str, Any]) -> Any:
     """Builds the model on the meta device. Only what no checkpoint stores is real."""
     with torch.device("meta"):
         model = AutoModel.from_config(
-            AutoConfig.for_model(**_loadable(config)),
+            AutoConfig.for_model(**loadable(_without_unbuilt(config))),
             attn_implementation="sdpa",
             dtype=torch.float32,
             trust_remote_code=False,
@@ -113,19 +110,18 @@ def _build(config: Mapping[str, Any]) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _loadable(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops what is not needed, and any choice of kernels, which could fetch code from the Hub."""
+def _without_unbuilt(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: _loadable(value) if isinstance(value, dict) else value
+        key: _without_unbuilt(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if not key.endswith("_implementation") and key not in _NOT_BUILT
+        if key not in _NOT_BUILT
     }
 
 
 def _check(model: nn.Module, weights: Weights) -> None:
     for path, tensor in model.state_dict().items():
         if (found := weights.shape(f"{VISION}.{path}")) != tensor.shape:
-            has = "lacks it" if found is None else f"has {list(found)}"
+            has = "lacks it" if found is None else f"has {list(found)!s:.100}"
             raise BadTower(
                 f"config.json calls for the vision tower's tensor {path} of shape "
                 f"{list(tensor.shape)}, but the checkpoint {has}; use the config and the weights "

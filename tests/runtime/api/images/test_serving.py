@@ -204,6 +204,22 @@ async def test_a_server_without_its_tower_says_why(rig, qwen):
         await text_of(rig.client, [question(bytes(7 << 20))])
 
 
+async def test_a_tower_that_its_worker_cannot_load_shows_in_the_status(rig, qwen, tmp_path):
+    folder = shutil.copytree(qwen[1], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["hidden_act"] = "unknown"
+    (folder / "config.json").write_text(json.dumps(config))
+    await serve(rig, folder)
+    status = await (await rig.http.get("/status")).json()
+    assert not status["images"] and "cannot build the vision tower" in status["notes"][0]
+    with pytest.raises(openai.BadRequestError, match=r"not served, because .* cannot build"):
+        await text_of(rig.client, [question(PICTURE)])
+    response = await rig.http.post(
+        "/v1/chat/completions", json={"messages": AGENT, "max_tokens": 1}
+    )
+    assert (response.status, response.headers[IGNORED_HEADER]) == (200, "messages.image_url")
+
+
 @pytest.mark.external
 def test_no_tower_is_loaded_without_the_processors_settings(qwen, tmp_path):
     folder, api = shutil.copytree(qwen[1], tmp_path / "model"), free_address()

@@ -1,0 +1,25 @@
+"""Hands a checkpoint's config.json to transformers."""
+
+from typing import Any
+
+
+def loadable(setting: Any) -> Any:
+    """Returns a copy without any choice of kernels, as some names would fetch code from the Hub."""
+    match setting:
+        case {"__float__": "Infinity" | "-Infinity" as text}:  # How transformers saves these.
+            return float(text)
+        case dict():
+            kept = (key for key in setting if not str(key).endswith("_implementation"))
+            return {key: loadable(setting[key]) for key in kept}
+        case list():
+            return list(map(loadable, setting))
+    return setting
+
+
+def build_failure(what: str, error: Exception) -> str:
+    """The message for whatever transformers raised: the type depends on the faulty field."""
+    cause = " ".join(f"{type(error).__name__}: {error}".split())
+    return (
+        f"transformers cannot build {what} of this config.json ({cause:.300}); restore the "
+        "original file, or upgrade transformers"
+    )

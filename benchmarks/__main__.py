@@ -53,7 +53,7 @@ def main() -> None:
         for row in SUITES[name]():
             print(row, flush=True)
             rows.append(row)
-    engines = [row for row in rows if row.peer.startswith(("llama.cpp", "transformers"))]
+    engines = [row for row in rows if row.is_speed_against_an_engine]
     if arguments.plot and engines:
         from benchmarks.plot import draw
 

@@ -21,6 +21,10 @@ class Row:
     def ratio(self) -> float:
         return self.ours / self.theirs
 
+    @property
+    def is_speed_against_an_engine(self) -> bool:
+        return self.unit == "tokens/s" and self.peer.startswith(("llama.cpp", "transformers"))
+
     def __str__(self) -> str:
         target = ""
         if self.at_least:

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import openai
@@ -16,25 +17,28 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def ask_when_ready(client: openai.OpenAI, server: subprocess.Popen[bytes]) -> None:
+def wait_until_ready(address: str, server: subprocess.Popen[bytes]) -> None:
     while server.poll() is None:
         try:
-            stream = client.chat.completions.create(
-                model="smollm",
-                messages=[{"role": "user", "content": QUESTION}],
-                temperature=0,
-                max_tokens=120,
-                stream=True,
-            )
-        except (openai.APIConnectionError, openai.InternalServerError):  # Still loading.
+            urllib.request.urlopen(f"http://{address}/ready").close()
+            return
+        except OSError:  # Still loading.
             time.sleep(0.5)
-            continue
-        print(f"\n> {QUESTION}\n")
-        for chunk in stream:
-            print(chunk.choices[0].delta.content or "", end="", flush=True)
-        print("\n")
-        return
     sys.exit(server.returncode)
+
+
+def ask(client: openai.OpenAI) -> None:
+    stream = client.chat.completions.create(
+        model="smollm",
+        messages=[{"role": "user", "content": QUESTION}],
+        temperature=0,
+        max_tokens=120,
+        stream=True,
+    )
+    print(f"\n> {QUESTION}\n")
+    for chunk in stream:
+        print(chunk.choices[0].delta.content or "", end="", flush=True)
+    print("\n")
 
 
 def main() -> None:
@@ -42,8 +46,8 @@ def main() -> None:
     command = [sys.executable, "-m", "cake_runtime", "serve", "-f", str(manifest), "--api", address]
     with subprocess.Popen(command) as server:
         try:
-            client = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none", max_retries=0)
-            ask_when_ready(client, server)
+            wait_until_ready(address, server)
+            ask(openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"))
         finally:
             server.terminate()
 

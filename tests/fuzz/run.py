@@ -92,7 +92,7 @@ class Fuzzer:
             make(random.Random(f"{seed}/{n}")) for n, make in enumerate(itertools.cycle(makers))
         )
         self.outcomes = {target: Counter() for target in (*servers, "relay")}
-        self.bystander_replies = self.peak_bytes = 0
+        self.bystander_replies = self.bystander_refusals = self.peak_bytes = 0
 
     @property
     def sent(self):
@@ -145,8 +145,20 @@ class Fuzzer:
     async def _stand_by(self, clients, expected):
         for client in clients:
             for options, text in zip(BYSTANDER, expected, strict=True):
-                assert await _streamed_text(client, options) == text
+                assert await self._text_once_admitted(client, options) == text
                 self.bystander_replies += 1
+
+    async def _text_once_admitted(self, client, options):
+        """Two requests of 128 choices fill the limit on grammars, until their clients hang up."""
+        deadline = time.monotonic() + 2 * PATIENCE_SECONDS
+        while True:
+            try:
+                return await _streamed_text(client, options)
+            except openai.RateLimitError:
+                if time.monotonic() > deadline:
+                    raise
+                self.bystander_refusals += 1
+                await asyncio.sleep(1)
 
     async def _send(self, http, number, request):
         path, body = request
@@ -225,4 +237,5 @@ if __name__ == "__main__":
     for target, outcomes in done.outcomes.items():
         print(f"{outcomes.total():,} requests to the {target}: {dict(outcomes)}.")
     print(f"All {done.bystander_replies:,} replies to the bystander were equal.")
+    print(f"It got 429 and tried again {done.bystander_refusals:,} times.")
     print(f"The servers' processes took at most {done.peak_bytes >> 20:,} MiB together.")

@@ -17,28 +17,26 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def wait_until_ready(address: str, server: subprocess.Popen[bytes]) -> None:
+def ask_when_ready(client: openai.OpenAI, server: subprocess.Popen[bytes]) -> None:
     while server.poll() is None:
         try:
-            urllib.request.urlopen(f"http://{address}/ready").close()
-            return
+            urllib.request.urlopen(str(client.base_url.join("/ready"))).close()
         except OSError:  # Still loading.
             time.sleep(0.5)
+            continue
+        stream = client.chat.completions.create(
+            model="smollm",
+            messages=[{"role": "user", "content": QUESTION}],
+            temperature=0,
+            max_tokens=120,
+            stream=True,
+        )
+        print(f"\n> {QUESTION}\n")
+        for chunk in stream:
+            print(chunk.choices[0].delta.content or "", end="", flush=True)
+        print("\n")
+        return
     sys.exit(server.returncode)
-
-
-def ask(client: openai.OpenAI) -> None:
-    stream = client.chat.completions.create(
-        model="smollm",
-        messages=[{"role": "user", "content": QUESTION}],
-        temperature=0,
-        max_tokens=120,
-        stream=True,
-    )
-    print(f"\n> {QUESTION}\n")
-    for chunk in stream:
-        print(chunk.choices[0].delta.content or "", end="", flush=True)
-    print("\n")
 
 
 def main() -> None:
@@ -46,8 +44,8 @@ def main() -> None:
     command = [sys.executable, "-m", "cake_runtime", "serve", "-f", str(manifest), "--api", address]
     with subprocess.Popen(command) as server:
         try:
-            wait_until_ready(address, server)
-            ask(openai.OpenAI(base_url=f"http://{address}/v1", api_key="none"))
+            client = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none", max_retries=0)
+            ask_when_ready(client, server)
         finally:
             server.terminate()
 

@@ -1,18 +1,22 @@
 """Hands a checkpoint's config.json to transformers."""
 
+from collections.abc import Collection
 from typing import Any
 
 
-def loadable(setting: Any) -> Any:
-    """Returns a copy without any choice of kernels, as some names would fetch code from the Hub."""
+def loadable(setting: Any, without: Collection[str] = ()) -> Any:
+    """Returns a copy without these keys, and without any choice of kernels, at any depth.
+
+    Some names of kernels would fetch code from the Hub.
+    """
     match setting:
         case {"__float__": "Infinity" | "-Infinity" as text}:  # How transformers saves these.
             return float(text)
         case dict():
             kept = (key for key in setting if not str(key).endswith("_implementation"))
-            return {key: loadable(setting[key]) for key in kept}
+            return {key: loadable(setting[key], without) for key in kept if key not in without}
         case list():
-            return list(map(loadable, setting))
+            return [loadable(item, without) for item in setting]
     return setting
 
 

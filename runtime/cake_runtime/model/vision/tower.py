@@ -93,7 +93,7 @@ def _build(config: Mapping[str, Any]) -> Any:
     """Builds the model on the meta device. Only what no checkpoint stores is real."""
     with torch.device("meta"):
         model = AutoModel.from_config(
-            AutoConfig.for_model(**loadable(_without_unbuilt(config))),
+            AutoConfig.for_model(**loadable(dict(config), without=_NOT_BUILT)),
             attn_implementation="sdpa",
             dtype=torch.float32,
             trust_remote_code=False,
@@ -108,14 +108,6 @@ def _build(config: Mapping[str, Any]) -> Any:
             setattr(model.get_submodule(owner), name, torch.empty_like(buffer, device="cpu"))
     model.initialize_weights()
     return model.eval().requires_grad_(False)
-
-
-def _without_unbuilt(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_unbuilt(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in _NOT_BUILT
-    }
 
 
 def _check(model: nn.Module, weights: Weights) -> None:

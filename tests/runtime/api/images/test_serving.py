@@ -191,15 +191,19 @@ async def test_requests_past_a_limit_are_refused_and_hold_nothing(rig, qwen, mon
         await text_of(rig.client, [question(PICTURE)], 1)
 
 
+async def assert_an_agent_goes_on(rig):
+    response = await rig.http.post(
+        "/v1/chat/completions", json={"messages": AGENT, "max_tokens": 1}
+    )
+    assert (response.status, response.headers[IGNORED_HEADER]) == (200, "messages.image_url")
+
+
 async def test_a_server_without_its_tower_says_why(rig, qwen):
     await serve(rig, qwen[1], images=False)
     with pytest.raises(openai.BadRequestError, match=r"not served, because .* --no-images"):
         await text_of(rig.client, [question(PICTURE)])
     assert await text_of(rig.client, [question("Hi")]) == reference_text(*qwen, ("Hi",), 8)
-    response = await rig.http.post(
-        "/v1/chat/completions", json={"messages": AGENT, "max_tokens": 1}
-    )
-    assert (response.status, response.headers[IGNORED_HEADER]) == (200, "messages.image_url")
+    await assert_an_agent_goes_on(rig)
     with pytest.raises(openai.APIStatusError, match="over the limit of 8 MiB; send less"):
         await text_of(rig.client, [question(bytes(7 << 20))])
 
@@ -214,10 +218,7 @@ async def test_a_tower_that_its_worker_cannot_load_shows_in_the_status(rig, qwen
     assert not status["images"] and "cannot build the vision tower" in status["notes"][0]
     with pytest.raises(openai.BadRequestError, match=r"not served, because .* cannot build"):
         await text_of(rig.client, [question(PICTURE)])
-    response = await rig.http.post(
-        "/v1/chat/completions", json={"messages": AGENT, "max_tokens": 1}
-    )
-    assert (response.status, response.headers[IGNORED_HEADER]) == (200, "messages.image_url")
+    await assert_an_agent_goes_on(rig)
 
 
 @pytest.mark.external

@@ -92,7 +92,8 @@ class Pipeline:
         if not self.serving_config.workload.images:
             return "the server was started with --no-images; start it without that"
         route = self._present.route
-        return route.without_images if route.layout else self._earlier_without_images
+        # Only a route that has loaded knows that its tower works.
+        return route.without_images or ("" if route.was_ready else self._earlier_without_images)
 
     @property
     def ready_routes(self) -> int:
@@ -147,8 +148,7 @@ class Pipeline:
     async def _run_route(self) -> None:
         """Serves on the topology's workers, until the route fails or its successor has loaded."""
         before, self._earlier_ready_routes = self._present, self.ready_routes
-        if before.route.layout:
-            self._earlier_without_images = before.route.without_images
+        self._earlier_without_images = self.without_images
         self.topology.changed.clear()
         if before.route.workers != self.topology.workers:
             before.fault, self._backoff = None, _FIRST_BACKOFF_SECONDS

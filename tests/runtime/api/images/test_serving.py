@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import anthropic
@@ -18,6 +19,7 @@ from transformers import AutoModelForImageTextToText
 from cake_planner.schema.routing_table import BackendEntry, ModelEntry, RoutingTable
 from cake_runtime.api.generation.ignored import IGNORED_HEADER
 from cake_runtime.api.images import processor, reader
+from cake_runtime.model.stage import Stage
 from cake_runtime.worker.executor import StageExecutor
 from tests.runtime.api.bodies_by_route import BODIES, PNG, places
 from tests.runtime.api.images.pictures import (
@@ -208,17 +210,40 @@ async def test_a_server_without_its_tower_says_why(rig, qwen):
         await text_of(rig.client, [question(bytes(7 << 20))])
 
 
-async def test_a_tower_that_its_worker_cannot_load_shows_in_the_status(rig, qwen, tmp_path):
+@pytest.fixture
+def bad_tower(qwen, tmp_path):
     folder = shutil.copytree(qwen[1], tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     config["vision_config"]["hidden_act"] = "unknown"
     (folder / "config.json").write_text(json.dumps(config))
-    await serve(rig, folder)
+    return folder
+
+
+async def test_a_tower_that_its_worker_cannot_load_shows_in_the_status(rig, bad_tower):
+    await serve(rig, bad_tower)
     status = await (await rig.http.get("/status")).json()
     assert not status["images"] and "cannot build the vision tower" in status["notes"][0]
     with pytest.raises(openai.BadRequestError, match=r"not served, because .* cannot build"):
         await text_of(rig.client, [question(PICTURE)])
     await assert_an_agent_goes_on(rig)
+
+
+async def test_a_towers_failure_stands_until_a_later_route_loads_it(rig, bad_tower, monkeypatch):
+    await serve(rig, bad_tower)
+    may_load, load = threading.Event(), OwnDevice.load
+    monkeypatch.setattr(OwnDevice, "load", lambda *given: may_load.wait(60) and load(*given))
+    for name in "ab":  # The second restart breaks a route that has never been ready.
+        before = rig.pipeline.route
+        await rig.stop_worker(name)
+        await rig.start_worker(name, OwnDevice(str(bad_tower), None, "cpu"))
+        await until(lambda old=before: rig.pipeline.route is not old and rig.pipeline.route.layout)
+        status = rig.pipeline.status()
+        assert status.recovering and not status.images
+        assert "cannot build the vision tower" in status.notes[0]
+    monkeypatch.setattr(Stage, "tower_failure", "")
+    may_load.set()
+    await until(lambda: rig.pipeline.ready)
+    assert rig.pipeline.status().images
 
 
 @pytest.mark.external

@@ -36,7 +36,17 @@ def namespace(request, operator):
     yield own
     # After a failure the pods stay, so that run.sh can save their logs.
     if not request.session.shouldfail:
+        _stop_gateways(own)
         own.kubectl("delete", "namespace", own.name, "--timeout=2m")
+
+
+def _stop_gateways(namespace):
+    """While pods remain, the namespace controller waits half of their longest grace period
+    before it looks again. For a gateway, that is five minutes."""
+    pods = "pods", "--selector=app.kubernetes.io/component=gateway"
+    if namespace.kubectl("get", *pods, "--output=name"):
+        namespace.kubectl("delete", "cakegateways", "--all")
+        namespace.kubectl("wait", "--for=delete", *pods, "--timeout=2m")
 
 
 @pytest.fixture(scope="session")

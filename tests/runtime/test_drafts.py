@@ -10,6 +10,7 @@ from cake_planner.schema.topology import WorkerEntry
 from cake_runtime.api.text.tokenizer import Tokenizer
 from cake_runtime.master.draft_pipeline import DraftConfig, DraftPipeline
 from cake_runtime.master.speculation import SpeculationPolicy
+from cake_runtime.master.step_costs import StepCosts
 from tests.runtime.api.costly import formatted
 from tests.runtime.drafts import always_draft, save_draft
 from tests.runtime.rig import KEY, OwnDevice, credentials, until
@@ -70,6 +71,9 @@ async def undrafted(rig, monkeypatch):
         outputs = await asyncio.gather(*(output(rig, options) for options in SETTINGS))
     assert not any(rig.engine.scheduler.speculation.outcomes.values())
     always_draft(monkeypatch.setattr)
+    # A row's measured cost follows the machine's load, and decides when a poor draft is given up.
+    free = property(lambda costs: 0, lambda costs, seconds: None)
+    monkeypatch.setattr(StepCosts, "row", free, raising=False)
     return outputs
 
 
